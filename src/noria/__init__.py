@@ -1,0 +1,23 @@
+"""Run language models far bigger than memory, by streaming their weights from disk."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from noria.errors import NoriaError
+
+if TYPE_CHECKING:
+    from noria.api import Plan, Stats, close, load, plan, stats
+
+__all__ = ["NoriaError", "Plan", "Stats", "close", "load", "plan", "stats"]
+__version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> object:
+    """Imports torch on first use, so that `noria --help` starts without it."""
+    if name in __all__:
+        return getattr(importlib.import_module("noria.api"), name)
+    raise AttributeError(f"module 'noria' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,84 @@
+"""The public functions."""
+
+import os
+
+import torch
+from transformers import PreTrainedModel
+
+from noria.errors import NoriaError
+from noria.modeling.loader import load_model, runtime_of
+from noria.modeling.options import Options
+from noria.modeling.planner import plan_model
+from noria.modeling.runtime import Stats
+from noria.planning.plan import Plan
+
+__all__ = ["Plan", "Stats", "close", "load", "plan", "stats"]
+
+
+def load(
+    source: str | os.PathLike[str],
+    *,
+    memory: int | str | None = None,
+    device: str | torch.device = "auto",
+    device_memory: int | str | None = None,
+    dtype: str | torch.dtype | None = None,
+    draft: str | os.PathLike[str] | None = None,
+    adapter: str | os.PathLike[str] | None = None,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    trust_remote_code: bool = False,
+) -> PreTrainedModel:
+    """A transformers model whose weights stream from disk, with its tokenizer as `.tokenizer`.
+
+    Args:
+        source: A hub id, or a checkpoint's folder. Its files are never changed.
+        memory: The most that the model adds to this process: bytes, "6GiB", or "50%" of what is
+            available. The default is 75%.
+        device: "auto" or "cpu".
+        dtype: The dtype to compute in. The default is the checkpoint's.
+        revision: A branch, tag or commit on the hub.
+        token: A hub token, for a gated or private model.
+        trust_remote_code: Allow Python code that comes with the checkpoint to run.
+        device_memory, draft, adapter: Reserved. Any value but None is refused.
+    """
+    _refuse_reserved(device_memory=device_memory, draft=draft, adapter=adapter)
+    return load_model(source, Options(memory, device, dtype, revision, token, trust_remote_code))
+
+
+def plan(
+    source: str | os.PathLike[str],
+    *,
+    memory: int | str | None = None,
+    device: str | torch.device = "auto",
+    dtype: str | torch.dtype | None = None,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    trust_remote_code: bool = False,
+    context: int | None = None,
+    disk_rate: float | str | None = None,
+) -> Plan:
+    """What `load` would keep resident and how fast it would run, from the config and headers.
+
+    Args:
+        context: Tokens of prompt and answer to leave room for. The default is 128.
+        disk_rate: Bytes per second, a size such as "3GB/s", or "measure" to time a second of reads
+            from weights that are on this machine. The default assumes 2 GB/s.
+    """
+    options = Options(memory, device, dtype, revision, token, trust_remote_code)
+    return plan_model(source, options, context, disk_rate)
+
+
+def stats(model: torch.nn.Module) -> Stats:
+    """A snapshot of the totals since the model was loaded."""
+    return runtime_of(model).stats()
+
+
+def close(model: torch.nn.Module) -> None:
+    """Frees the model's threads, files and memory, after any pass that is under way."""
+    runtime_of(model).close()
+
+
+def _refuse_reserved(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise NoriaError(f"This version of Noria does not support {name}=. Leave it out.")

@@ -1,0 +1,184 @@
+"""A checkpoint on the Hugging Face hub, kept in the hub's own cache."""
+
+import contextlib
+import glob
+import io
+import os
+import shutil
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import httpx2
+import huggingface_hub as hub
+from huggingface_hub import errors
+from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, validate_repo_id
+
+from noria.checkpoint.source import Folder, Source
+from noria.errors import NoriaError, first_line
+from noria.sizes import format_size
+
+_UNREACHABLE = (httpx2.TransportError, errors.OfflineModeIsEnabled)
+
+
+def find_source(
+    source: str | os.PathLike[str], revision: str | None, token: str | bool | None
+) -> Source:
+    """The folder of that name if there is one, else the hub's repository."""
+    if not isinstance(source, str | os.PathLike) or not (name := os.fspath(source)):
+        raise NoriaError(f"The model must be a folder or a hub id, not {source!r}.")
+    path = Path(os.path.expanduser(name))
+    if os.path.isdir(path):
+        if revision is not None:
+            raise NoriaError(f"{name} is a folder, and only a hub id has a revision. Leave it out.")
+        return Folder(path, name)
+    if os.path.exists(path):
+        if path.suffix.lower() == ".gguf":
+            raise NoriaError(f"{name} is GGUF, which Noria cannot read. Use its safetensors form.")
+        raise NoriaError(f"{name} is a file. Give the folder that holds config.json and weights.")
+    if not isinstance(source, str) or not _is_hub_id(name):
+        raise NoriaError(f"There is no folder {name}. Give a folder, or a hub id like 'org/model'.")
+
+    cache = Path(hub.constants.HF_HUB_CACHE).expanduser()
+    snapshots = cache / repo_folder_name(repo_id=name, repo_type="model") / "snapshots"
+    with _explained(name):
+        api = hub.HfApi(token=token)
+        commit = api.resolve_revision(name, revision=revision).resolved
+        try:
+            tree = api.list_repo_tree(name, revision=commit, recursive=True)
+            sizes = {entry.path: entry.size for entry in tree if isinstance(entry, hub.RepoFile)}
+        except (*_UNREACHABLE, errors.HfHubHTTPError):
+            if not (snapshots / commit).is_dir():
+                raise
+            return Folder(snapshots / commit, name)
+    return Repository(name, snapshots / commit, sizes, token)
+
+
+def _is_hub_id(name: str) -> bool:
+    try:
+        validate_repo_id(name)
+    except errors.HFValidationError:
+        return False
+    return True
+
+
+class Repository:
+    """One commit of a repository. Files that are cached are read from the cache."""
+
+    def __init__(
+        self, name: str, folder: Path, sizes: dict[str, int], token: str | bool | None
+    ) -> None:
+        self.name, self.folder = name, folder
+        self._commit, self._sizes, self._token = folder.name, sizes, token
+        self._cached = Folder(folder, name)
+
+    def names(self) -> list[str]:
+        return sorted(file for file in self._sizes if "/" not in file)
+
+    def size(self, file: str) -> int | None:
+        cached = self._cached.size(file)
+        return self._sizes.get(file) if cached is None else cached
+
+    def open(self, file: str) -> BinaryIO:
+        if self._cached.size(file) is not None:
+            return self._cached.open(file)
+        url = hub.hf_hub_url(self.name, file, revision=self._commit)
+        return io.BufferedReader(
+            _RangeReader(self.name, url, self._sizes[file], self._token), 2**14
+        )
+
+    def bytes_to_fetch(self, files: Collection[str]) -> int:
+        return sum(self._sizes[file] for file in self._absent(files))
+
+    def fetch(self, files: Collection[str]) -> None:
+        if not (absent := self._absent(files)):
+            return
+        cache = next(folder for folder in self.folder.parents if folder.exists())
+        needed, free = self.bytes_to_fetch(absent), shutil.disk_usage(cache).free
+        if needed > free:
+            raise NoriaError(
+                f"{self.name} needs {format_size(needed)} of disk, and {cache} has "
+                f"{format_size(free)} free. Make room, or set HF_HUB_CACHE to a larger disk."
+            )
+        with _explained(self.name):
+            if len(absent) == 1:
+                hub.hf_hub_download(self.name, absent[0], revision=self._commit, token=self._token)
+            else:
+                hub.snapshot_download(
+                    self.name,
+                    revision=self._commit,
+                    token=self._token,
+                    allow_patterns=[glob.escape(file) for file in absent],
+                    max_workers=4,
+                )
+
+    def _absent(self, files: Collection[str]) -> list[str]:
+        return [file for file in files if self._cached.size(file) is None]
+
+
+class _RangeReader(io.RawIOBase):
+    """A remote file, read by range requests."""
+
+    def __init__(self, name: str, url: str, size: int, token: str | bool | None) -> None:
+        self._name, self._url, self._size, self._position = name, url, size, 0
+        self._headers = build_hf_headers(token=token) | {"Accept-Encoding": "identity"}
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, target: Any) -> int:
+        start, end = self._position, min(self._position + len(target), self._size)
+        if start >= end:
+            return 0
+        headers = self._headers | {"Range": f"bytes={start}-{end - 1}"}
+        with (
+            _explained(self._name),
+            hub.get_session().stream(
+                "GET", self._url, headers=headers, follow_redirects=True, timeout=60
+            ) as response,
+        ):
+            hf_raise_for_status(response)
+            if response.status_code != 206 and end - start < self._size:
+                raise NoriaError(
+                    f"The server of {self._name} does not answer range requests. "
+                    "Download the model with `hf download`, then try again."
+                )
+            data = response.read()[: end - start]
+        target[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+@contextlib.contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except errors.GatedRepoError:
+        raise NoriaError(
+            f"{name} is gated. Accept its terms on the hub, then run `hf auth login` or set HF_TOKEN."
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise NoriaError(f"{name} has no such revision. Give a branch, tag or commit.") from None
+    except errors.RepositoryNotFoundError:
+        raise NoriaError(
+            f"There is no folder {name}, and no such model on the hub. Check the spelling; "
+            "for a private model, run `hf auth login` or set HF_TOKEN."
+        ) from None
+    except (*_UNREACHABLE, errors.RevisionResolutionError, errors.LocalEntryNotFoundError):
+        raise NoriaError(
+            f"There is no folder {name}, it is not in the hub's cache, and the hub cannot be "
+            "reached. Check the name, the connection and HF_HUB_OFFLINE."
+        ) from None
+    except (OSError, httpx2.HTTPError) as error:
+        raise NoriaError(
+            f"There is no folder {name}, and it could not be fetched from the hub: "
+            f"{first_line(error)}."
+        ) from None

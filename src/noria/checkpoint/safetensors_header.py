@@ -1,0 +1,62 @@
+"""The header of a safetensors file. The safetensors library does not tell where tensors lie."""
+
+import json
+from typing import Any, BinaryIO
+
+from noria.checkpoint.tensor import StoredTensor, are_counts, damaged
+from noria.errors import NoriaError
+
+MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+
+_DTYPES = {
+    "BOOL": "bool", "U8": "uint8", "I8": "int8", "U16": "uint16", "I16": "int16", "U32": "uint32",
+    "I32": "int32", "U64": "uint64", "I64": "int64", "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu", "F16": "float16", "BF16": "bfloat16",
+    "F32": "float32", "F64": "float64", "C64": "complex64",
+}  # fmt: skip
+
+
+def read_safetensors(stream: BinaryIO, file: str, size: int) -> dict[str, StoredTensor]:
+    """Every tensor in the file, checked to lie inside it and clear of the others."""
+    if size < 8:
+        raise damaged(file, "it is cut short in its header")
+    length = int.from_bytes(stream.read(8), "little")
+    if length > MAX_HEADER_BYTES:
+        raise damaged(file, "it does not start with a safetensors header")
+    if 8 + length > size:
+        raise damaged(file, "it is cut short in its header")
+    try:
+        header = json.loads(stream.read(length).decode())
+    except (ValueError, RecursionError):
+        raise damaged(file, "its header is not valid JSON") from None
+    if not isinstance(header, dict):
+        raise damaged(file, "its header is not a JSON object")
+    header.pop("__metadata__", None)
+    tensors = {name: _parse(file, name, entry, 8 + length) for name, entry in header.items()}
+
+    end, last = 0, ""
+    for name, tensor in sorted(tensors.items(), key=lambda item: (item[1].offset, item[1].nbytes)):
+        if tensor.offset < end and tensor.nbytes:
+            raise damaged(file, f"the tensors {last} and {name} overlap")
+        if tensor.offset + tensor.nbytes > end:
+            end, last = tensor.offset + tensor.nbytes, name
+    if end > size:
+        raise damaged(file, f"it is cut short, with {size:,} of its {end:,} bytes")
+    return tensors
+
+
+def _parse(file: str, name: str, entry: Any, data_start: int) -> StoredTensor:
+    match entry:
+        case {"dtype": str(dtype), "shape": shape, "data_offsets": [begin, end]} if are_counts(
+            shape
+        ) and are_counts([begin, end]):
+            if dtype not in _DTYPES:
+                raise NoriaError(
+                    f"{file} stores {name} as {dtype}, which Noria cannot read. "
+                    "Use the model's bf16, fp16 or fp32 checkpoint."
+                )
+            tensor = StoredTensor(file, data_start + begin, _DTYPES[dtype], tuple(shape))
+            if tensor.nbytes != end - begin:
+                raise damaged(file, f"{name} has {end - begin} bytes, which do not fit its shape")
+            return tensor
+    raise damaged(file, f"the header's entry for {name} is malformed")

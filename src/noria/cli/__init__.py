@@ -1,0 +1,1 @@
+"""The command line. Its modules import torch only once a command runs."""

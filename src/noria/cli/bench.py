@@ -1,0 +1,60 @@
+"""`noria bench`: measured speed beside this machine's limits."""
+
+import dataclasses
+import json
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from noria.cli import shared
+from noria.cli.progress import Progress
+from noria.sizes import format_size
+
+if TYPE_CHECKING:
+    from noria.generation.speed import Speed
+
+_ADVICE = {
+    "disk": "The disk is the limit. A larger --memory or a faster disk would help.",
+    "compute": "Compute is the limit. More cores or faster memory would help; a faster disk would not.",
+}
+
+
+def bench(
+    model: shared.Model,
+    tokens: Annotated[int, typer.Option(min=1, help="Tokens to decode.")] = 8,
+    prompt_tokens: Annotated[
+        int, typer.Option(min=1, help="The length of the timed prompt.")
+    ] = 128,
+    as_json: shared.Json = False,
+    memory: shared.Memory = None,
+    threads: shared.Threads = None,
+    device: shared.Device = "auto",
+    dtype: shared.Dtype = None,
+    revision: shared.Revision = None,
+    trust_remote_code: shared.TrustRemoteCode = False,
+) -> None:
+    """Measure a model's speed, and say whether disk or compute is the limit."""
+    options = shared.start(memory, threads, device, dtype, revision, trust_remote_code)
+    from noria.generation.speed import measure_speed
+    from noria.modeling.loader import load_model, runtime_of
+
+    loaded = load_model(model, options)
+    with Progress(runtime_of(loaded), "measuring", passes=tokens + 2):
+        speed = measure_speed(loaded, prompt_tokens, tokens)
+    print(json.dumps(dataclasses.asdict(speed)) if as_json else _describe(speed))
+
+
+def _describe(speed: "Speed") -> str:
+    rows = {
+        "Decoding": shared.format_speed(speed.seconds_per_token),
+        "Disk": f"{format_size(speed.bytes_per_token)} per token at {speed.read_rate / 1e9:.2f} GB/s, "
+        f"{speed.read_rate / speed.disk_rate:.0%} of the {speed.disk_rate / 1e9:.2f} GB/s it gives alone",
+        "Compute": f"{speed.compute_seconds_per_token:.3f} s of each token's "
+        f"{speed.seconds_per_token:.3f} s ({speed.kernels} kernels, {speed.threads} threads)",
+        "Prompt": f"{speed.prompt_tokens} tokens at {speed.prompt_tokens_per_second:.1f} tokens/s, "
+        f"{speed.prompt_flops / 1e9:.0f} GFLOP/s, limited by {speed.prompt_limit}",
+        "Memory": f"{format_size(speed.peak_memory)} at its peak",
+    }
+    return "\n".join(
+        [*(f"{name:<10}{value}" for name, value in rows.items()), "", _ADVICE[speed.limit]]
+    )

@@ -1,0 +1,75 @@
+"""`noria plan`: whether a model will run here, what stays in memory, and how fast."""
+
+import dataclasses
+import json
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from noria.cli import shared
+from noria.sizes import format_budget, format_size
+
+if TYPE_CHECKING:
+    from noria.planning.plan import Plan
+
+_BAR_WIDTH = 30
+
+
+def plan(
+    model: shared.Model,
+    context: Annotated[
+        int | None,
+        typer.Option(min=1, help="Tokens of prompt and answer to plan for.", show_default="128"),
+    ] = None,
+    disk_rate: Annotated[
+        str | None,
+        typer.Option(
+            metavar="RATE",
+            help="Such as 3GB/s, or 'measure' to time reads of weights that are here already.",
+            show_default="2GB/s",
+        ),
+    ] = None,
+    as_json: shared.Json = False,
+    memory: shared.Memory = None,
+    threads: shared.Threads = None,
+    device: shared.Device = "auto",
+    dtype: shared.Dtype = None,
+    revision: shared.Revision = None,
+    trust_remote_code: shared.TrustRemoteCode = False,
+) -> None:
+    """Show whether a model runs here, and how fast. Downloads no weights."""
+    options = shared.start(memory, threads, device, dtype, revision, trust_remote_code)
+    from noria.modeling.planner import plan_model
+
+    result = plan_model(model, options, context, disk_rate)
+    print(json.dumps(dataclasses.asdict(result)) if as_json else _describe(result, disk_rate))
+
+
+def _describe(plan: "Plan", disk_rate: str | None) -> str:
+    count = plan.parameters
+    parameters = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.3g}M"
+    origin = {None: "assumed; see --disk-rate", "measure": "measured"}.get(disk_rate, "as given")
+    rows = {
+        "Model": f"{plan.model} ({plan.architecture}, {parameters} parameters, {plan.dtype})",
+        "Weights": format_size(plan.model_bytes),
+        "Download": format_size(plan.download_bytes) if plan.download_bytes else "nothing",
+        "Budget": f"{format_size(plan.memory)} at a context of {plan.context} tokens "
+        f"(the least is {format_budget(plan.min_memory)})",
+        "Resident": format_size(plan.resident_bytes),
+        "Streamed": f"{format_size(plan.streamed_bytes_per_token)} per token",
+        "Disk": f"{plan.disk_rate / 1e9:.2f} GB/s ({origin})",
+        "Decoding": f"about {shared.format_speed(plan.seconds_per_token)}, limited by {plan.limit}",
+        "Prompts": f"about {plan.prompt_tokens_per_second:.0f} tokens/s",
+    }
+    lines = [f"{name:<10}{value}" for name, value in rows.items()]
+    lines += ["", "    Budget  Tokens/s"]
+    block = "█" if (sys.stdout.encoding or "").lower().startswith("utf") else "#"
+    fastest = min(point.seconds_per_token for point in plan.curve)
+    for point in plan.curve:
+        bar = block * max(1, round(_BAR_WIDTH * fastest / point.seconds_per_token))
+        mark = " <- this budget" if point.memory == plan.memory else ""
+        lines.append(
+            f"{format_size(point.memory):>10}  {1 / point.seconds_per_token:>8.3g}  {bar}{mark}"
+        )
+    return "\n".join(lines)

@@ -1,0 +1,162 @@
+"""`noria run`: one answer, streamed."""
+
+import codecs
+import contextlib
+import json
+import math
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from noria import system
+from noria.cli import shared
+from noria.cli.progress import Progress
+from noria.errors import NoriaError
+from noria.sizes import format_size
+from noria.streaming.trace import Trace
+
+if TYPE_CHECKING:
+    from noria.modeling.options import Options
+
+_LIMITS = {
+    "max_tokens": "--max-tokens. Raise it for more",
+    "context": "the end of the model's context",
+    "memory": "the memory budget, which holds no longer a context. Raise --memory for more",
+}
+
+
+def run(
+    model: shared.Model,
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The text, or - for stdin.")],
+    max_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 512,
+    temperature: Annotated[
+        float | None, typer.Option(min=0, help="0 is greedy.", show_default="the model's own")
+    ] = None,
+    seed: Annotated[
+        int | None, typer.Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")
+    ] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template.")] = False,
+    as_json: shared.Json = False,
+    trace: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a timeline for ui.perfetto.dev.")
+    ] = None,
+    memory: shared.Memory = None,
+    threads: shared.Threads = None,
+    device: shared.Device = "auto",
+    dtype: shared.Dtype = None,
+    revision: shared.Revision = None,
+    trust_remote_code: shared.TrustRemoteCode = False,
+) -> None:
+    """Answer one prompt, streaming the text."""
+    start = time.perf_counter()
+    if temperature is not None and not math.isfinite(temperature):
+        raise typer.BadParameter("it must be a finite number.", param_hint="--temperature")
+    text = _read_prompt(prompt)
+    with contextlib.closing(Trace(trace)) if trace else contextlib.nullcontext() as timeline:
+        options = shared.start(
+            memory, threads, device, dtype, revision, trust_remote_code, timeline
+        )
+        result = _answer(
+            model, options, text, raw, max_tokens, temperature, seed, not as_json, start
+        )
+        if as_json:
+            print(json.dumps(result), flush=True)
+        print(_summary(result), file=sys.stderr)
+
+
+def _read_prompt(prompt: str) -> str:
+    try:
+        if prompt == "-":
+            data = sys.stdin.buffer.read()
+            wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            prompt = data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
+        prompt.encode()  # an argument that was not text arrives with lone surrogates
+    except UnicodeError as error:
+        raise NoriaError(
+            f"The prompt is not UTF-8 text (at position {error.args[2]}). Save it as UTF-8."
+        ) from None
+    if "\0" in prompt:
+        raise NoriaError("The prompt has NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
+    if not prompt.strip():
+        raise NoriaError("The prompt is empty. Give some text.")
+    return prompt
+
+
+def _answer(
+    name: str,
+    options: "Options",
+    text: str,
+    raw: bool,
+    max_tokens: int,
+    temperature: float | None,
+    seed: int | None,
+    streamed: bool,
+    start: float,
+) -> dict[str, Any]:
+    import torch
+
+    from noria.generation.answer import answer, check_prompt, prefill_chunk
+    from noria.generation.text import TextStream, encode_prompt
+    from noria.modeling.loader import load_model, runtime_of
+
+    model = load_model(name, options)
+    with contextlib.closing(runtime_of(model)) as runtime:
+        load_seconds = time.perf_counter() - start
+        if model.tokenizer is None:
+            raise NoriaError(f"{name} has no tokenizer. Put its tokenizer files in the folder.")
+        prompt = encode_prompt(model.tokenizer, text, raw)
+        check_prompt(model, prompt)
+        stream = TextStream(model.tokenizer, prompt)
+        torch.seed() if seed is None else torch.manual_seed(seed)
+        passes = math.ceil(len(prompt) / prefill_chunk(model, len(prompt)))
+        with Progress(runtime, "reading the prompt", passes) as progress:
+
+            def on_token(token: int) -> None:
+                progress.expect("next token")
+                if (new := stream.add(token)) and streamed:
+                    progress.write(new)
+
+            try:
+                result = answer(model, prompt, max_tokens, temperature, on_token)
+            finally:
+                rest = stream.finish()
+                if streamed and stream.text:
+                    progress.write(rest + "\n")
+
+    if result.limit:
+        print(f"The answer was cut short by {_LIMITS[result.limit]}.", file=sys.stderr)
+    first, last = result.after_prefill, result.after_decode
+    return {
+        "text": stream.text,
+        "token_ids": result.token_ids,
+        "prompt_tokens": len(prompt),
+        "finish_reason": result.finish_reason,
+        "stats": {
+            "passes": last.passes,
+            "bytes_read": last.bytes_read,
+            "decode_bytes_read": last.bytes_read - first.bytes_read,
+            "load_seconds": load_seconds,
+            "prefill_seconds": result.prefill_seconds,
+            "decode_seconds": result.decode_seconds,
+            "stall_seconds": last.stall_seconds,
+            "resident_bytes": last.resident_bytes,
+            "peak_memory": system.peak_memory(),
+        },
+    }
+
+
+def _summary(result: dict[str, Any]) -> str:
+    stats, tokens = result["stats"], len(result["token_ids"])
+    if tokens > 1:
+        seconds, nbytes = stats["decode_seconds"], stats["decode_bytes_read"]
+    else:
+        seconds, nbytes = stats["prefill_seconds"], stats["bytes_read"]
+    return (
+        f"{tokens} token{'s' * (tokens > 1)} at {shared.format_speed(seconds / max(1, tokens - 1))}, "
+        f"the first after {stats['prefill_seconds']:.1f} s; "
+        f"{nbytes / seconds / 1e9:.2f} GB/s from disk; "
+        f"peak memory {format_size(stats['peak_memory'])}"
+    )

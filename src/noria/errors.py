@@ -1,0 +1,19 @@
+"""The errors that a user can cause."""
+
+
+class NoriaError(Exception):
+    """Something that the user can fix. The message names the cause and the fix."""
+
+
+class BudgetError(NoriaError):
+    """The memory budget is too small. `needed_bytes` is the least that would do."""
+
+    def __init__(self, message: str, needed_bytes: int = 0) -> None:
+        super().__init__(message)
+        self.needed_bytes = needed_bytes
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of another library's error, short enough to quote in one of ours."""
+    text = " ".join(str(error).strip().split("\n\n")[0].split())
+    return (text[:300] or type(error).__name__).rstrip(".")

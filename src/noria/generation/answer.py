@@ -1,0 +1,129 @@
+"""One answer to one prompt, within the budget."""
+
+import bisect
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel, StoppingCriteria, StoppingCriteriaList
+
+from noria.errors import NoriaError
+from noria.modeling.loader import runtime_of
+from noria.modeling.passes import too_long
+from noria.modeling.runtime import Stats
+from noria.modeling.shape import context_limit
+from noria.planning.budget import SHORT_PROMPT
+from noria.planning.footprint import PassShape
+
+
+@dataclass(frozen=True)
+class Answer:
+    token_ids: list[int]
+    finish_reason: str  # "stop", or "length" if a limit cut it
+    limit: str | None  # which one: "max_tokens", "context" or "memory"
+    prefill_seconds: float  # up to the first token
+    decode_seconds: float
+    after_prefill: Stats
+    after_decode: Stats
+
+
+def answer(
+    model: PreTrainedModel,
+    prompt: list[int],
+    max_tokens: int,
+    temperature: float | None = None,
+    on_token: Callable[[int], None] = lambda token: None,
+    stop_at_eos: bool = True,
+) -> Answer:
+    """Samples as the model's generation config says, unless there is a `temperature`."""
+    runtime = runtime_of(model)
+    check_prompt(model, prompt)
+    context = context_limit(model) or 2**62
+
+    def memory_is_full(tokens: int) -> bool:
+        return not runtime.budget.fits(runtime.needs(PassShape(1, 1, len(prompt) + tokens)))
+
+    # The last token is never fed back, so it takes no room.
+    limits = {
+        "max_tokens": max_tokens,
+        "context": context - len(prompt) + 1,
+        "memory": max(
+            1, bisect.bisect_left(range(min(max_tokens, 2**40)), True, key=memory_is_full)
+        ),
+    }
+    limit = min(limits, key=limits.__getitem__)
+
+    options: dict[str, Any] = {"max_new_tokens": limits[limit], "max_length": None}
+    options |= {"num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False}
+    options |= {"use_cache": True, "cache_implementation": None}
+    if (chunk := prefill_chunk(model, len(prompt))) < len(prompt):
+        options["prefill_chunk_size"] = chunk
+    if temperature is not None:
+        options |= {"do_sample": temperature > 0, "temperature": temperature or 1.0}
+    eos = model.generation_config.eos_token_id if stop_at_eos else None
+    stops = [] if eos is None else [eos] if isinstance(eos, int) else list(eos)
+    options |= {"eos_token_id": stops or None, "pad_token_id": stops[0] if stops else None}
+
+    watcher, start = _Watcher(runtime.stats, on_token), time.perf_counter()
+    input_ids = torch.tensor([prompt])
+    with torch.inference_mode():
+        output = model.generate(  # type: ignore[operator]
+            input_ids,
+            attention_mask=torch.ones_like(input_ids),
+            stopping_criteria=StoppingCriteriaList([watcher]),
+            **options,
+        )
+    token_ids = output[0, len(prompt) :].tolist()
+    cut = token_ids[-1] not in stops and len(token_ids) == limits[limit]
+    (first_time, first_stats), (last_time, last_stats) = watcher.first, watcher.last
+    return Answer(
+        token_ids=token_ids,
+        finish_reason="length" if cut else "stop",
+        limit=limit if cut else None,
+        prefill_seconds=first_time - start,
+        decode_seconds=last_time - first_time,
+        after_prefill=first_stats,
+        after_decode=last_stats,
+    )
+
+
+def check_prompt(model: PreTrainedModel, prompt: list[int]) -> None:
+    if not prompt:
+        raise NoriaError("The prompt has no tokens. Give some text.")
+    if (limit := context_limit(model)) and len(prompt) > limit:
+        raise too_long(len(prompt), limit)
+
+
+def prefill_chunk(model: PreTrainedModel, tokens: int) -> int:
+    """The tokens to take in each pass over a prompt: all of them, if the budget allows."""
+    runtime = runtime_of(model)
+    all_logits = not model._supports_logits_to_keep()  # type: ignore[operator]
+
+    def needs(chunk: int) -> int:
+        return runtime.needs(PassShape(1, chunk, tokens, chunk if all_logits else 1))
+
+    # Below this, a prompt would take so many passes that a refusal is kinder.
+    least = min(tokens, SHORT_PROMPT)
+    for passes in range(1, tokens // least + 2):
+        chunk = max(least, -(-tokens // passes))
+        if runtime.budget.fits(needs(chunk)):
+            return chunk
+    raise runtime.budget.refusal(min(needs(least), needs(tokens)), f"a prompt of {tokens} tokens")
+
+
+class _Watcher(StoppingCriteria):
+    """Sees each new token. It never stops the answer."""
+
+    def __init__(self, stats: Callable[[], Stats], on_token: Callable[[int], None]) -> None:
+        self._stats, self._on_token = stats, on_token
+        self.first = self.last = time.perf_counter(), stats()
+        self._started = False
+
+    def __call__(self, input_ids: torch.LongTensor, scores: Any, **kwargs: Any) -> Any:
+        self.last = time.perf_counter(), self._stats()
+        if not self._started:
+            self.first, self._started = self.last, True
+        self._on_token(int(input_ids[0, -1]))
+        return torch.zeros(1, dtype=torch.bool)

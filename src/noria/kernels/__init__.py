@@ -1,0 +1,1 @@
+"""Products of activations with a stored matrix that arrives in pieces."""

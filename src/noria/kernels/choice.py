@@ -1,0 +1,101 @@
+"""Chooses the product for this CPU, and checks it before trusting it."""
+
+import functools
+import itertools
+import os
+import warnings
+from array import array
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+
+from noria.errors import NoriaError
+from noria.kernels import native
+from noria.kernels.fallback import multiply_narrow, multiply_widened
+from noria.kernels.product import DTYPES, Multiply, Operand, Pieces
+from noria.sizes import KIB, MIB
+
+_AMX_TOKENS = 32  # from here on the matrix unit's rate makes up for its reordering of each tile
+_AMX_WEIGHTS = 2**22
+
+
+@dataclass(frozen=True)
+class Kernels:
+    name: str
+    multiply: Multiply
+
+    def scratch_bytes(self, tile_bytes: int, largest_weights: int) -> int:
+        """What a product needs beside memory that grows with its tokens."""
+        if self.name == "torch":  # an aligned copy, two widened blocks, and BLAS's own buffers
+            return 6 * tile_bytes + native.threads_for(largest_weights) * MIB
+        per_thread = 400 * KIB
+        if self.name == "amx" and largest_weights >= _AMX_WEIGHTS:
+            return 32 * MIB + 2 * tile_bytes + torch.get_num_threads() * (per_thread + 2 * MIB)
+        return native.threads_for(largest_weights) * per_thread
+
+
+def choose_kernels() -> Kernels:
+    """The fastest that this CPU has, or those named in NORIA_KERNELS."""
+    return kernels_named(os.environ.get("NORIA_KERNELS", "").strip().lower())
+
+
+@functools.cache
+def kernels_named(name: str) -> Kernels:
+    fallback = Kernels("torch", multiply_widened)
+    if name == "torch":
+        return fallback
+    try:
+        library = native.load_library()
+    except OSError as error:
+        _warn(f"cannot use its C kernels: {error}")
+        return fallback
+    variants = native.supported_variants(library)
+    usable = ["torch", *variants, *["amx"] * ("avx512_bf16" in variants)]
+    if name and name not in usable:
+        raise NoriaError(f"NORIA_KERNELS is {name!r}. On this CPU it can be {', '.join(usable)}.")
+    if not variants:
+        _warn("has no C kernels for this CPU")
+        return fallback
+    name = name or ("amx" if "amx" in usable and has_amx() else variants[-1])
+    multiply = native.NativeMultiply(library, variants[-1] if name == "amx" else name)
+    if not agrees_with_torch(multiply):
+        _warn(f"found that its {name} kernels give wrong results here")
+        return fallback
+    return Kernels(name, functools.partial(_with_amx, multiply) if name == "amx" else multiply)
+
+
+def has_amx() -> bool:
+    return bool(torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx())
+
+
+def _with_amx(
+    otherwise: Multiply,
+    x: torch.Tensor,
+    operand: Operand,
+    bias: torch.Tensor | None,
+    batches: Iterable[Pieces],
+) -> torch.Tensor:
+    pays = (
+        x.dtype == operand.dtype == torch.bfloat16
+        and not operand.summed
+        and x.numel() >= _AMX_TOKENS * operand.cols
+        and operand.rows * operand.cols >= _AMX_WEIGHTS
+    )
+    return (multiply_narrow if pays else otherwise)(x, operand, bias, batches)
+
+
+def agrees_with_torch(multiply: Multiply) -> bool:
+    """Tries every path on small whole numbers, whose sums are exact in any order."""
+    numbers = (torch.arange(2100, device="cpu") ** 2 // 3) % 5 - 2
+    for dtype, summed, tokens in itertools.product(DTYPES, (False, True), (1, 21)):
+        weights = numbers.view(30, 70).to(dtype)
+        x = numbers[7 : 7 + tokens * (30 if summed else 70)].view(tokens, -1).to(dtype)
+        case = x, Operand(30, 70, dtype, summed), None, [array("q", (weights.data_ptr(), 0, 30))]
+        if not torch.equal(multiply(*case), multiply_widened(*case)):
+            return False
+    return True
+
+
+def _warn(problem: str) -> None:
+    warnings.warn(f"Noria {problem}. It will use the slower PyTorch path.", stacklevel=2)

@@ -1,0 +1,29 @@
+/* AVX2 with FMA and F16C: 16 registers of 8 floats. */
+#include "job.h"
+#if NORIA_X86
+#include <immintrin.h>
+
+#define TARGET FOR_CPU("avx2,fma,f16c")
+#define KERNELS noria_avx2
+enum { LANES = 8, FEW_TOKENS = 9, DOT_TOKENS = 3, PANEL_VECTORS = 2, PANEL_OUTPUTS = 6 };
+
+typedef __m256 vec;
+#define v_zero _mm256_setzero_ps
+#define v_splat _mm256_set1_ps
+#define v_add _mm256_add_ps
+#define v_fma _mm256_fmadd_ps
+#define v_load(p) _mm256_loadu_ps((const float *)(p))
+#define v_store(p, v) _mm256_storeu_ps((float *)(p), v)
+#define HALVES(p) _mm_loadu_si128((const __m128i *)(p))
+#define v_load_bf16(p) _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(HALVES(p)), 16))
+#define v_load_f16(p) _mm256_cvtph_ps(HALVES(p))
+#define v_store_f16(p, v) _mm_storeu_si128((__m128i *)(p), _mm256_cvtps_ph(v, 0))
+
+TARGET INLINE float v_sum(vec v) {
+    __m128 half = _mm_add_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));
+    half = _mm_add_ps(half, _mm_movehl_ps(half, half));
+    return _mm_cvtss_f32(_mm_add_ss(half, _mm_movehdup_ps(half)));
+}
+
+#include "kernels.h"
+#endif

@@ -1,0 +1,14 @@
+/* AVX-512 with the bf16 dot product. A lane holds two neighbouring bf16 numbers, which the kernels
+ * move about as if they were one float, so nothing is widened. Products are exact and sums fp32;
+ * the instruction treats denormals as zero. */
+#include "job.h"
+#if NORIA_X86_BF16
+#include "avx512.h"
+
+#define TARGET FOR_CPU("avx512f,avx512bw,avx512bf16")
+#define KERNELS noria_avx512_bf16
+#define PAIRS 1
+#define v_fma(a, b, sum) _mm512_dpbf16_ps(sum, (__m512bh)(a), (__m512bh)(b))
+
+#include "kernels.h"
+#endif

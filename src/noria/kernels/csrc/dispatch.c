@@ -1,0 +1,115 @@
+/* Chooses the kernel for a product and shares it out among the threads. */
+#include "job.h"
+
+static ParallelFor parallel_for;
+
+void noria_use_threads(ParallelFor function) { parallel_for = function; }
+
+#if NORIA_X86
+#if defined(_MSC_VER)
+#include <intrin.h>
+static void cpuid(int leaf, int subleaf, uint32_t r[4]) { __cpuidex((int *)r, leaf, subleaf); }
+static uint64_t saved_registers(void) { return _xgetbv(0); }
+#else
+#include <cpuid.h>
+static void cpuid(int leaf, int subleaf, uint32_t r[4]) {
+    __cpuid_count(leaf, subleaf, r[0], r[1], r[2], r[3]);
+}
+static uint64_t saved_registers(void) {
+    uint32_t low, high;
+    __asm__("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+    return (uint64_t)high << 32 | low;
+}
+#endif
+
+static int has_all(uint64_t flags, uint64_t wanted) { return (flags & wanted) == wanted; }
+
+int64_t noria_supports(int64_t variant) {
+    uint32_t r[4];
+    cpuid(0, 0, r);
+    if (r[0] < 7) return 0;
+    cpuid(1, 0, r);
+    if (!has_all(r[2], 1u << 12 | 1u << 27 | 1u << 28 | 1u << 29)) return 0; /* FMA OSXSAVE AVX F16C */
+    uint64_t saved = saved_registers(); /* the OS must save the wide registers too */
+    cpuid(7, 0, r);
+    int avx2 = has_all(saved, 0x06) && has_all(r[1], 1u << 5);
+    int avx512 = avx2 && has_all(saved, 0xe6) && has_all(r[1], 1u << 16 | 1u << 30); /* F BW */
+#if NORIA_X86_BF16
+    if (variant == AVX512_BF16 && avx512 && r[0] >= 1) {
+        cpuid(7, 1, r);
+        return has_all(r[0], 1u << 5);
+    }
+#endif
+    return variant == AVX2 ? avx2 : variant == AVX512 && avx512;
+}
+#elif NORIA_ARM
+int64_t noria_supports(int64_t variant) { return variant == NEON; }
+#else
+#error "No kernels for this processor: Noria will use the PyTorch path."
+#endif
+
+/* Whether an operand is two bf16 numbers rather than one float. */
+static int in_pairs(const Product *p) {
+    return p->variant == AVX512_BF16 && p->x_type == BF16 && p->weight_type == BF16 &&
+           !p->summed && p->cols % 2 == 0;
+}
+
+static const Kernels *kernels_for(const Product *p) {
+#if NORIA_ARM
+    (void)p;
+    return &noria_neon;
+#else
+#if NORIA_X86_BF16
+    if (in_pairs(p)) return &noria_avx512_bf16;
+#endif
+    return p->variant == AVX2 ? &noria_avx2 : &noria_avx512;
+#endif
+}
+
+static int64_t depth_of(const Product *p) {
+    return p->summed ? p->rows : in_pairs(p) ? p->cols / 2 : p->cols;
+}
+
+static int64_t x_floats(const Product *p) {
+    const Kernels *kernels = kernels_for(p);
+    if (p->tokens <= kernels->few_tokens) return p->tokens * X_STRIDE(depth_of(p));
+    return ROUND_UP(ROUND_UP(p->tokens, kernels->lanes) * depth_of(p), LINE / 4);
+}
+
+int64_t noria_workspace_bytes(const Product *p) {
+    int few = p->tokens <= kernels_for(p)->few_tokens;
+    return LINE + 4 * (x_floats(p) + (few ? 0 : p->threads * SCRATCH_FLOATS(p->tokens)));
+}
+
+/* Each call of `task` takes units of work until none is left, so any number of calls will do. */
+static void run(Task task, Job *job) {
+    job->next = 0;
+    if (parallel_for && job->product->threads > 1)
+        parallel_for(0, job->product->threads, 1, task, job);
+    else
+        task(0, 1, job);
+}
+
+void noria_multiply(Product *p, const Piece *pieces, int64_t count) {
+    const Kernels *kernels = kernels_for(p);
+    float *x = (float *)ROUND_UP((uintptr_t)p->workspace, LINE);
+    Job job = {p, pieces, count, depth_of(p), x, x + x_floats(p), 0, 0};
+    int64_t outputs = p->summed ? p->cols : 0;
+    for (int64_t i = 0; i < count && !p->summed; i++) outputs += pieces[i].rows;
+
+    if (p->tokens <= kernels->few_tokens) {
+        if (!p->packed) kernels->copy_x(&job);
+        if (p->summed) { /* wide stripes, since each is a separate short run of every row */
+            job.outputs = MIN(ROUND_UP(CEIL_DIV(outputs, p->threads), 64), 2048);
+            run(kernels->axpy, &job);
+        } else {
+            job.outputs = ROUND_UP(MIN(CEIL_DIV(outputs, 8 * p->threads), DOT_OUTPUTS), 16);
+            run(kernels->dot, &job);
+        }
+    } else {
+        if (!p->packed) run(kernels->pack_x, &job);
+        job.outputs = MIN(ROUND_UP(CEIL_DIV(outputs, 4 * p->threads), 24), BLOCK_OUTPUTS);
+        run(kernels->blocked, &job);
+    }
+    p->packed = 1;
+}

@@ -1,0 +1,64 @@
+/* What the dispatcher shares with the code for each instruction set. */
+#ifndef NORIA_JOB_H
+#define NORIA_JOB_H
+
+#include "noria.h"
+
+#if defined(_MSC_VER) && !defined(__clang__)
+#include <intrin.h>
+#define INLINE static __forceinline
+#define UNROLL
+#define PREFETCH(address) ((void)(address))
+#define TAKE_NEXT(counter) (_InterlockedIncrement64(counter) - 1)
+#define FOR_CPU(features)
+#else
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+#define PREFETCH(address) __builtin_prefetch(address, 0, 2)
+#define TAKE_NEXT(counter) __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED)
+#define FOR_CPU(features) __attribute__((target(features)))
+#endif
+
+enum {
+    LINE = 64,          /* bytes in a cache line */
+    DOT_OUTPUTS = 128,  /* with few tokens, a thread takes at most this many outputs at a time */
+    BLOCK_OUTPUTS = 96, /* with many, it takes at most this many outputs at a time, */
+    BLOCK_TOKENS = 512, /* for at most this many tokens, */
+    BLOCK_DEPTH = 512,  /* and widens at most this many weights of each at once */
+    BLOCK_STRIDE = BLOCK_DEPTH + 16, /* padded, or rows would share cache sets */
+};
+
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+#define ROUND_UP(a, b) (CEIL_DIV(a, b) * (b))
+#define ITEM_BYTES(type) ((type) == F32 ? 4 : 2)
+
+typedef struct {
+    const Product *product;
+    const Piece *pieces;
+    int64_t count;
+    int64_t depth;   /* the length of a row of x, in 32-bit operands */
+    float *x;        /* x as the kernel wants it */
+    float *scratch;  /* SCRATCH_FLOATS for each thread */
+    int64_t outputs; /* outputs in one unit of work */
+    volatile int64_t next; /* the first unit of work that no thread has taken */
+} Job;
+
+/* Floats from one row of x to the next, for few tokens. Padded, or rows would share cache sets. */
+#define X_STRIDE(depth) (ROUND_UP(depth, 16) + 80)
+
+#define SCRATCH_FLOATS(tokens) \
+    (BLOCK_OUTPUTS * (BLOCK_STRIDE + MIN(ROUND_UP(tokens, 64), BLOCK_TOKENS)))
+
+typedef struct {
+    int64_t lanes;      /* floats in a vector */
+    int64_t few_tokens; /* up to this many tokens, weights are used straight from the tile */
+    void (*copy_x)(Job *);
+    Task dot, axpy;       /* few tokens */
+    Task pack_x, blocked; /* many */
+} Kernels;
+
+extern const Kernels noria_avx2, noria_avx512, noria_avx512_bf16, noria_neon;
+
+#endif

@@ -1,0 +1,15 @@
+/* The kernels, written once over the vector operations that the including file defines. */
+#include <string.h>
+
+/* The type in which x and the weights are loaded. A pair of bf16 is loaded unchanged. */
+#ifdef PAIRS
+#define OPERAND(type) F32
+#else
+#define OPERAND(type) ((int)(type))
+#endif
+
+#include "convert.h"
+#include "few_tokens.h"
+#include "many_tokens.h"
+
+const Kernels KERNELS = {LANES, FEW_TOKENS, copy_x, dot, axpy, pack_x, blocked};

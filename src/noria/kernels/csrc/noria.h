@@ -1,0 +1,60 @@
+/* The kernels' C interface. native.py mirrors it. */
+#ifndef NORIA_H
+#define NORIA_H
+
+#include <stdint.h>
+
+#if defined(_WIN32)
+#define EXPORT __declspec(dllexport)
+#else
+#define EXPORT __attribute__((visibility("default")))
+#endif
+
+#if defined(__x86_64__) || defined(_M_X64)
+#define NORIA_X86 1
+/* Older compilers do not know the bf16 dot product. */
+#if defined(__clang__) ? __clang_major__ >= 12 : __GNUC__ >= 10
+#define NORIA_X86_BF16 1
+#endif
+#elif defined(__aarch64__) || defined(_M_ARM64)
+#define NORIA_ARM 1
+#endif
+
+enum { F32, BF16, F16 };
+enum { AVX2, AVX512, AVX512_BF16, NEON };
+
+/* Consecutive stored rows of a matrix. No alignment is assumed. */
+typedef struct {
+    const char *data;
+    int64_t first_row;
+    int64_t rows;
+} Piece;
+
+/* One product of x, which has `tokens` contiguous rows, with a matrix stored as rows x cols.
+ *
+ *   summed == 0:  out[:, piece's rows] = x @ piece.T + bias;  x is [tokens, cols]
+ *   summed == 1:  out += x[:, piece's rows] @ piece;          x is [tokens, rows], out is fp32
+ *
+ * Sums are fp32. Their order depends on the shapes alone: not on the thread count, on addresses,
+ * or on how pieces are grouped into calls. */
+typedef struct {
+    int64_t variant, threads, summed;
+    int64_t tokens, rows, cols;
+    int64_t x_type, weight_type, out_type;
+    const char *x;
+    const float *bias; /* may be null */
+    char *out;
+    char *workspace; /* noria_workspace_bytes() long, kept between the calls of one product */
+    int64_t packed;  /* 0 at first; set once x has been laid out in the workspace */
+} Product;
+
+/* The signature of torch_parallel_for, so that the work runs on torch's own threads. */
+typedef void (*Task)(int64_t begin, int64_t end, void *context);
+typedef int32_t (*ParallelFor)(int64_t begin, int64_t end, int64_t grain, Task, void *context);
+
+EXPORT void noria_use_threads(ParallelFor parallel_for);
+EXPORT int64_t noria_supports(int64_t variant);
+EXPORT int64_t noria_workspace_bytes(const Product *product);
+EXPORT void noria_multiply(Product *product, const Piece *pieces, int64_t count);
+
+#endif

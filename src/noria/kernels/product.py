@@ -1,0 +1,45 @@
+"""What every implementation of a product is given."""
+
+import ctypes
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, TypeAlias
+
+import torch
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # in the order of the C enum
+
+# Runs of stored rows, flat: address, first row, rows, address, ... They need no alignment, and
+# stay valid until the next batch is asked for.
+Pieces: TypeAlias = "array[int]"
+
+
+class Operand(NamedTuple):
+    """A matrix as it is stored, and the axis that a product sums over."""
+
+    rows: int
+    cols: int
+    dtype: torch.dtype
+    summed: bool  # True: x @ matrix. False: x @ matrix.T
+
+
+# (x, operand, bias, batches of pieces in row order) to a result in x's dtype. x has the summed
+# axis last, and is contiguous and not empty.
+Multiply: TypeAlias = Callable[
+    [torch.Tensor, Operand, torch.Tensor | None, Iterable[Pieces]], torch.Tensor
+]
+
+
+def as_tensors(batches: Iterable[Pieces], operand: Operand) -> Iterator[tuple[int, torch.Tensor]]:
+    """Each piece's first row, and its rows as a tensor over the same memory where that can be."""
+    itemsize = operand.dtype.itemsize
+    for pieces in batches:
+        for address, first, rows in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=True):
+            memory = (ctypes.c_char * (rows * operand.cols * itemsize)).from_address(address)
+            data = torch.frombuffer(memory, dtype=torch.uint8)
+            aligned = data.clone() if address % itemsize else data
+            yield first, aligned.view(operand.dtype).view(rows, operand.cols)
+
+
+def finish_sums(sums: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
+    return (sums if bias is None else sums.add_(bias)).to(dtype)

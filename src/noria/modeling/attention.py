@@ -1,0 +1,59 @@
+"""Attention in fp32 for a bf16 or fp16 model, since most CPUs do it many times faster that way."""
+
+import inspect
+import re
+from typing import Any
+
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from noria.kernels.choice import has_amx
+
+NAME = "noria_sdpa"
+
+
+def widen_attention(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    config = model.config
+    if dtype == torch.float32 or config._attn_implementation != "sdpa":
+        return
+    classes = {type(module) for module in model.modules() if isinstance(module, PreTrainedModel)}
+    if not all(map(_accepts_another_name, classes)):
+        return
+    AttentionInterface.register(NAME, _attention)
+    AttentionMaskInterface.register(NAME, sdpa_mask)  # without this, masks silently vanish
+    config._attn_implementation = {"": NAME} | {
+        name: NAME
+        for name in config.sub_configs
+        if getattr(getattr(config, name), "_attn_implementation", None) == "sdpa"
+    }
+
+
+def _accepts_another_name(model_class: type) -> bool:
+    """Some models act on the name "sdpa" itself, and would go wrong under ours."""
+    try:
+        code = inspect.getsource(inspect.getmodule(model_class))  # type: ignore[arg-type]
+    except (OSError, TypeError):
+        return False
+    return "ALL_ATTENTION_FUNCTIONS" in code and not re.search(r"""["']sdpa["']""", code)
+
+
+def _attention(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    **kwargs: Any,
+) -> tuple[torch.Tensor, None]:
+    if query.shape[2] > 1 and query.dtype == torch.bfloat16 and has_amx():
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
+    if attention_mask is not None and attention_mask.is_floating_point():
+        attention_mask = attention_mask.float()
+    if kwargs.get("position_bias") is not None:
+        kwargs["position_bias"] = kwargs["position_bias"].float()
+    out, _ = sdpa_attention_forward(
+        module, query.float(), key.float(), value.float(), attention_mask, **kwargs
+    )
+    return out.to(query.dtype), None

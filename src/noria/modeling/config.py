@@ -1,0 +1,62 @@
+"""Reads a checkpoint's config, and refuses what Noria cannot run before any weight is fetched."""
+
+import transformers
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
+
+from noria.checkpoint.index import read_json
+from noria.checkpoint.source import Source
+from noria.errors import NoriaError, first_line
+
+
+def read_config(source: Source, trust_remote_code: bool) -> PreTrainedConfig:
+    names = source.names()
+    if source.size("config.json") is None:
+        raise NoriaError(f"{source.name} has no config.json. {_advice(names)}")
+    source.fetch(["config.json"])
+    raw = read_json(source, "config.json")
+    model_type, auto_map = raw.get("model_type"), raw.get("auto_map")
+    has_code = isinstance(auto_map, dict) and "AutoModelForCausalLM" in auto_map
+
+    if has_code and trust_remote_code:
+        source.fetch([name for name in names if name.endswith(".py")])
+    elif not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
+        if has_code:
+            raise NoriaError(
+                f"{source.name} is of type {model_type!r}, which needs the Python code that comes "
+                "with it. If you trust that code, set trust_remote_code (--trust-remote-code)."
+            )
+        raise NoriaError(
+            f"{source.name} has the model_type {model_type!r} in its config.json, which "
+            f"transformers {transformers.__version__} does not know. Try upgrading transformers."
+        )
+    for part in (raw, raw.get("text_config")):
+        if isinstance(part, dict) and (quantised := part.get("quantization_config")):
+            method = quantised.get("quant_method") if isinstance(quantised, dict) else quantised
+            raise NoriaError(
+                f"{source.name} is quantised ({method or 'by an unnamed method'}), which this "
+                "version of Noria cannot read. Use the model's bf16, fp16 or fp32 checkpoint."
+            )
+
+    try:
+        config: PreTrainedConfig = AutoConfig.from_pretrained(
+            source.folder, trust_remote_code=trust_remote_code
+        )
+    except Exception as error:  # each config class validates in its own way
+        raise NoriaError(
+            f"The config.json of {source.name} is not valid: {first_line(error)}."
+        ) from error
+    is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder
+    if not is_causal and not (has_code and trust_remote_code):
+        raise NoriaError(
+            f"{source.name} is a {model_type!r} model, which is not a causal language model. "
+            "Noria runs those that transformers' AutoModelForCausalLM loads."
+        )
+    return config
+
+
+def _advice(names: list[str]) -> str:
+    if "adapter_config.json" in names:
+        return "It is an adapter, which this version of Noria cannot apply. Merge it into its base."
+    if any(name.endswith(".gguf") for name in names):
+        return "It holds GGUF, which this version of Noria cannot read. Use the safetensors form."
+    return "Give the folder or hub id of a transformers checkpoint."

@@ -1,0 +1,138 @@
+"""From a hub id or a folder to a transformers model whose weights stream."""
+
+import os
+from dataclasses import replace
+
+import torch
+from transformers import GenerationConfig, PreTrainedModel
+
+from noria import system
+from noria.checkpoint.hub import find_source
+from noria.errors import NoriaError, first_line
+from noria.kernels.choice import choose_kernels
+from noria.modeling.attention import widen_attention
+from noria.modeling.blueprint import Blueprint, draw_blueprint
+from noria.modeling.costs import make_budget, plain_bytes
+from noria.modeling.guards import guard_model
+from noria.modeling.keys import Binding
+from noria.modeling.options import Options
+from noria.modeling.passes import watch_passes
+from noria.modeling.runtime import Runtime
+from noria.modeling.skeleton import compute_tensors, set_tensor
+from noria.modeling.tokenizer import load_tokenizer, tokenizer_bytes
+from noria.modeling.weight import StreamedWeight
+from noria.planning.budget import Budget
+from noria.sizes import MIB
+from noria.streaming.store import TileStore
+
+_TOKENIZER_IMPORTS = 4 * MIB  # code that the first tokenizer brings into a process
+
+
+@torch.inference_mode(False)
+def load_model(name: str | os.PathLike[str], options: Options) -> PreTrainedModel:
+    source = find_source(name, options.revision, options.token)
+    blueprint = draw_blueprint(source, options)
+    budget = make_budget(blueprint, options)
+    if source.bytes_to_fetch(blueprint.files):
+        budget.place(budget.short_needs(), source.name)  # refuse before the download, not after
+        source.fetch(blueprint.files)
+        blueprint = draw_blueprint(source, options)  # check the files as they arrived
+        budget = make_budget(blueprint, options)
+
+    model = blueprint.skeleton
+    budget = _attach_tokenizer(blueprint, budget, options)
+    placement = budget.place(budget.short_needs(), source.name)
+    _attach_generation_config(blueprint)
+    compute_tensors(model, blueprint.absent)
+
+    room = budget.total - budget.fixed
+    store = TileStore(source.folder, blueprint.tiling, room, options.prefetch, options.trace)
+    runtime = Runtime(store, budget, choose_kernels(), plain_bytes(blueprint), options.trace)
+    try:
+        store.place(placement)
+        _attach_weights(blueprint, runtime)
+        if store.fits:  # otherwise the first pass reads them, behind its compute
+            store.load_resident()
+        store.verify_files()
+    except BaseException:
+        runtime.close()
+        raise
+
+    widen_attention(model, blueprint.dtype)
+    watch_passes(model, runtime)
+    guard_model(model, blueprint.dtype, source.name)
+    model.name_or_path = model.config.name_or_path = source.name
+    vars(model)["_noria"] = runtime
+    return model
+
+
+def runtime_of(model: object) -> Runtime:
+    runtime = getattr(model, "_noria", None)
+    if not isinstance(runtime, Runtime):
+        raise NoriaError(f"Expected a model from noria.load, not a {type(model).__name__}.")
+    return runtime
+
+
+def _attach_tokenizer(blueprint: Blueprint, budget: Budget, options: Options) -> Budget:
+    """Returns the budget, corrected if the tokenizer is larger than was estimated."""
+    before = system.process_memory()
+    tokenizer = load_tokenizer(blueprint.source, options.trust_remote_code)
+    vars(blueprint.skeleton)["tokenizer"] = tokenizer
+    if tokenizer is None:
+        return budget
+    system.trim_heap()
+    estimate = tokenizer_bytes(blueprint.source, blueprint.shape.vocabulary)
+    excess = system.process_memory() - before - estimate - _TOKENIZER_IMPORTS
+    loading = system.peak_memory() if options.whole_process else 0
+    return replace(budget, fixed=budget.fixed + max(0, excess), loading=loading)
+
+
+def _attach_generation_config(blueprint: Blueprint) -> None:
+    folder = blueprint.source.folder
+    try:
+        if blueprint.source.size("generation_config.json") is not None:
+            config = GenerationConfig.from_pretrained(folder)
+        else:  # older checkpoints keep these settings in the model's config
+            config = GenerationConfig.from_pretrained(
+                folder, "config.json", _from_model_config=True
+            )
+    except (OSError, ValueError, TypeError) as error:
+        raise NoriaError(
+            f"The generation_config.json of {blueprint.source.name} is not valid: "
+            f"{first_line(error)}. Mend it, or download it again."
+        ) from error
+    blueprint.skeleton.generation_config = config
+
+
+def _attach_weights(blueprint: Blueprint, runtime: Runtime) -> None:
+    model = blueprint.skeleton
+    for matrix, binding in enumerate(blueprint.streamed):
+        shape = binding.stored.shape
+        strides = binding.stored.strides or (shape[1], 1)
+        like = torch.empty_strided(shape, strides, dtype=binding.dtype, device="meta")
+        _attach(model, binding, StreamedWeight(runtime, matrix, like))
+    for binding in blueprint.plain:
+        stored = binding.stored
+        data = torch.empty(stored.nbytes, dtype=torch.uint8, device="cpu")
+        runtime.store.copy_bytes(stored.file, stored.offset, stored.nbytes, data.data_ptr())
+        data = data.view(getattr(torch, stored.dtype))
+        data = (
+            data.as_strided(stored.shape, stored.strides)
+            if stored.strides
+            else data.view(stored.shape)
+        )
+        _attach(model, binding, data.to(binding.dtype).contiguous())
+
+    # Names that are stored apart must not be tied again by whoever calls tie_weights.
+    tensor = model.get_parameter_or_buffer
+    for target, origin in list(model.all_tied_weights_keys.items()):
+        if tensor(target) is not tensor(origin):
+            del model.all_tied_weights_keys[target]
+
+
+def _attach(model: PreTrainedModel, binding: Binding, tensor: torch.Tensor) -> None:
+    if binding.is_parameter:
+        tensor = torch.nn.Parameter(tensor, requires_grad=False)
+    tensor._is_hf_initialized = True  # type: ignore[attr-defined]
+    for name in binding.names:
+        set_tensor(model, name, tensor)

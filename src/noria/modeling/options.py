@@ -1,0 +1,68 @@
+"""What a caller can choose when loading a model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from noria import system
+from noria.errors import NoriaError
+from noria.planning.tiles import Integers, small_first
+from noria.sizes import parse_size
+from noria.streaming.trace import Trace
+
+DEFAULT_MEMORY = "75%"
+
+_DTYPES = {
+    **dict.fromkeys(("float32", "fp32", "float"), torch.float32),
+    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
+    **dict.fromkeys(("float16", "fp16", "half"), torch.float16),
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `noria.load`, then those for the command, the tests and the ablation."""
+
+    memory: int | str | None = None
+    device: str | torch.device = "auto"
+    dtype: str | torch.dtype | None = None
+    revision: str | None = None
+    token: str | bool | None = None
+    trust_remote_code: bool = False
+
+    whole_process: bool = False
+    trace: Trace | None = None
+    prefetch: bool = True
+    tile_bytes: int | None = None
+    order: Callable[[Integers], Integers] = small_first
+
+    def __post_init__(self) -> None:
+        """Refuses bad values before anything is downloaded."""
+        self.total_memory()
+        if self.dtype not in (None, "auto"):
+            parse_dtype(self.dtype)
+        if str(self.device).lower() not in ("auto", "cpu", "cpu:0"):
+            raise NoriaError(
+                f"device cannot be {str(self.device)!r}: this version of Noria computes on the "
+                "CPU only. Use 'cpu' or 'auto'."
+            )
+
+    def total_memory(self) -> int:
+        def available() -> int:
+            return system.available_memory() + system.process_memory() * self.whole_process
+
+        option = "--memory" if self.whole_process else "memory"
+        return parse_size(DEFAULT_MEMORY if self.memory is None else self.memory, option, available)
+
+
+def parse_dtype(dtype: object) -> torch.dtype:
+    if found := _DTYPES.get(dtype_name(dtype).lower()):
+        return found
+    raise NoriaError(
+        f"Noria cannot compute in {dtype_name(dtype)}. Set dtype to bfloat16, float16 or float32."
+    )
+
+
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")

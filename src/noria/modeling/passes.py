@@ -1,0 +1,125 @@
+"""Wraps `forward`, so that each call is sized up, given room or refused, and run under the lock.
+
+A pair of hooks would not do: torch skips the closing one on Ctrl-C.
+"""
+
+import inspect
+import weakref
+from typing import Any
+
+import torch
+from transformers import Cache, PreTrainedModel
+
+from noria.errors import NoriaError
+from noria.modeling.runtime import Runtime
+from noria.modeling.shape import context_limit
+from noria.planning.footprint import PassShape
+
+
+def watch_passes(model: PreTrainedModel, runtime: Runtime) -> None:
+    """The decoder is watched too, for callers who want hidden states without the head."""
+    tokens = model.get_input_embeddings()
+    for name, module in model.named_modules():
+        if isinstance(module, PreTrainedModel) and tokens in module.modules():
+            module.forward = _Forward(module, name, runtime)  # type: ignore[method-assign]
+
+
+class _Forward:
+    def __init__(self, module: PreTrainedModel, kind: str, runtime: Runtime) -> None:
+        # Weakly, so that dropping the model frees its memory at once, not at the next collection.
+        self._module = weakref.ref(module)
+        self._kind, self._runtime = kind, runtime
+        self._limit = context_limit(module)
+        self.__signature__ = inspect.signature(module.forward)  # generate reads it
+        self.__name__ = "forward"
+        self._names = list(self.__signature__.parameters)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module, runtime = self._module(), self._runtime
+        if module is None:
+            raise NoriaError("The model is gone. Keep a reference to it, not only to its forward.")
+        forward = type(module).forward
+        runtime.check_usable()
+        with runtime.lock:
+            if runtime.in_pass:
+                return forward(module, *args, **kwargs)
+            runtime.check_usable()  # it may have been closed while this call waited
+            call = dict(zip(self._names, args, strict=False)) | kwargs
+            cache = _cache_in(call)
+            shape = self._shape(module, call, cache)
+            out = runtime.run_pass(
+                self._kind, shape, cache, lambda: forward(module, *args, **kwargs)
+            )
+            if (cache := _cache_in(out) if cache is None else cache) is not None:
+                runtime.count_cache(cache, shape)
+            return out
+
+    def _shape(
+        self, module: PreTrainedModel, call: dict[str, Any], cache: Cache | None
+    ) -> PassShape:
+        inputs = call.get("inputs_embeds") if call.get("input_ids") is None else call["input_ids"]
+        if not isinstance(inputs, torch.Tensor) or inputs.ndim < 2:
+            raise NoriaError("The model needs input_ids, as a tensor of shape [batch, tokens].")
+        batch, tokens = inputs.shape[:2]
+        if not batch * tokens:
+            raise NoriaError("The prompt is empty. Give at least one token.")
+        context = tokens + _cached_tokens(cache)
+        self._check_length(call, tokens, context)
+        preallocated = cache is not None and cache.is_compileable
+        if cache is not None and preallocated:
+            context = max(context, cache.get_max_length())
+
+        def wanted(option: str) -> bool:
+            value = call.get(option)
+            return bool(
+                getattr(module.config, option, option == "use_cache") if value is None else value
+            )
+
+        keep = call.get("logits_to_keep") if "logits_to_keep" in self._names else None
+        keep = keep.numel() if isinstance(keep, torch.Tensor) else keep
+        mask, positions = call.get("attention_mask"), call.get("position_ids")
+        if isinstance(mask, torch.Tensor) and mask.ndim == 2:
+            masked = not mask.all()
+        else:  # positions that start again mark packed sequences
+            masked = mask is not None or (
+                positions is not None and bool((positions.diff() != 1).any())
+            )
+        return PassShape(
+            batch,
+            tokens,
+            context,
+            logit_tokens=0 if self._kind else min(keep or tokens, tokens),
+            cached=cache is not None or wanted("use_cache"),
+            masked=masked or preallocated,
+            loss=call.get("labels") is not None,
+            hidden_states=wanted("output_hidden_states"),
+            attentions=wanted("output_attentions"),
+            gradients=torch.is_grad_enabled()
+            and (inputs.requires_grad or any(p.requires_grad for p in module.parameters())),
+        )
+
+    def _check_length(self, call: dict[str, Any], tokens: int, context: int) -> None:
+        """Only prompts are refused: an error in mid-answer would lose the answer so far."""
+        if self._limit is None or tokens == 1 or context <= self._limit:
+            return
+        positions = call.get("position_ids")
+        if positions is None or int(positions.max()) >= self._limit:
+            raise too_long(context, self._limit)
+
+
+def too_long(tokens: int, limit: int) -> NoriaError:
+    return NoriaError(
+        f"The prompt has {tokens} tokens, and this model's context holds {limit}. Shorten it."
+    )
+
+
+def _cache_in(values: Any) -> Cache | None:
+    values = values.values() if isinstance(values, dict) else values
+    return next((value for value in values if isinstance(value, Cache)), None)
+
+
+def _cached_tokens(cache: Cache | None) -> int:
+    """Layers that are recurrent keep no count."""
+    layers = getattr(cache, "layers", ())
+    counted = next((layer for layer in layers if hasattr(layer, "get_seq_length")), None)
+    return 0 if counted is None else int(counted.get_seq_length())

@@ -1,0 +1,79 @@
+"""From a hub id or a folder to a plan, without reading a weight."""
+
+import os
+
+from noria.checkpoint.hub import find_source
+from noria.checkpoint.source import Source
+from noria.errors import NoriaError
+from noria.kernels.choice import choose_kernels
+from noria.kernels.rates import measure_kernels
+from noria.modeling.blueprint import Blueprint, draw_blueprint
+from noria.modeling.costs import make_budget, plain_bytes
+from noria.modeling.options import Options, dtype_name
+from noria.modeling.passes import too_long
+from noria.modeling.shape import context_limit
+from noria.planning import plan
+from noria.planning.budget import SHORT_CONTEXT
+from noria.sizes import parse_size
+from noria.streaming.disk_rate import measure_disk
+
+
+def plan_model(
+    name: str | os.PathLike[str],
+    options: Options,
+    context: int | None,
+    disk_rate: float | str | None,
+) -> plan.Plan:
+    if context is not None and (type(context) is not int or context < 1):
+        raise NoriaError(f"context cannot be {context!r}. Give a positive number of tokens.")
+    source = find_source(name, options.revision, options.token)
+    blueprint = draw_blueprint(source, options)
+    limit = context_limit(blueprint.skeleton)
+    if context and limit and context > limit:
+        raise too_long(context, limit)
+    context = context or min(SHORT_CONTEXT, limit or SHORT_CONTEXT)
+    budget = make_budget(blueprint, options)
+    needs = budget.short_needs(max(context, SHORT_CONTEXT))
+    budget.place(needs, f"{source.name} at a context of {context} tokens")
+
+    largest = max(blueprint.tiling.matrices, key=lambda matrix: matrix.nbytes, default=None)
+    stored_dtype = largest.dtype if largest else dtype_name(blueprint.dtype)
+    rates = plan.Rates(
+        _disk_rate(source, blueprint, disk_rate),
+        *measure_kernels(choose_kernels(), blueprint.dtype, stored_dtype),
+    )
+    decoding = plan.estimate_decoding(budget, context, rates)
+    stored = [binding.stored for binding in (*blueprint.streamed, *blueprint.plain)]
+    return plan.Plan(
+        model=source.name,
+        architecture=type(blueprint.skeleton).__name__,
+        dtype=dtype_name(blueprint.dtype),
+        parameters=sum(tensor.numel for tensor in stored),
+        model_bytes=sum(tensor.nbytes for tensor in stored),
+        download_bytes=source.bytes_to_fetch(blueprint.files),
+        memory=budget.total,
+        min_memory=budget.least(needs),
+        context=context,
+        resident_bytes=decoding.resident_bytes + plain_bytes(blueprint),
+        streamed_bytes_per_token=decoding.streamed_bytes,
+        seconds_per_token=decoding.seconds,
+        prompt_tokens_per_second=plan.estimate_prompt_rate(budget, decoding, rates),
+        limit=decoding.limit,
+        disk_rate=rates.disk,
+        curve=plan.speed_curve(budget, context, rates),
+    )
+
+
+def _disk_rate(source: Source, blueprint: Blueprint, disk_rate: float | str | None) -> float:
+    if disk_rate is None:
+        return plan.ASSUMED_DISK_RATE
+    if disk_rate != "measure":
+        size = disk_rate.strip().removesuffix("/s") if isinstance(disk_rate, str) else disk_rate
+        return parse_size(size, "The disk rate, per second,")
+    files = sorted({binding.stored.file for binding in (*blueprint.streamed, *blueprint.plain)})
+    if source.bytes_to_fetch(files):
+        raise NoriaError(
+            f"The disk rate is measured on the weights, and {source.name} is not downloaded yet. "
+            "Give a rate instead, such as '3GB/s'."
+        )
+    return measure_disk([source.folder / file for file in files])

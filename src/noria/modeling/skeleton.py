@@ -1,0 +1,59 @@
+"""transformers' own model, built without weights."""
+
+import threading
+from collections.abc import Collection
+
+import torch
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel, initialization
+
+from noria.errors import NoriaError, first_line
+
+_building = threading.Lock()  # transformers sets torch's default dtype while it builds
+
+
+def build_skeleton(
+    config: PreTrainedConfig, dtype: torch.dtype, trust_remote_code: bool, name: str
+) -> PreTrainedModel:
+    """Every parameter and buffer is on the meta device. Tied names share one parameter."""
+    try:
+        with _building, torch.device("meta"), initialization.meta_device_safe_creation_ops():
+            model: PreTrainedModel = AutoModelForCausalLM.from_config(
+                config, dtype=dtype, trust_remote_code=trust_remote_code
+            )
+    except Exception as error:  # each model class checks its config in its own way
+        raise NoriaError(
+            f"transformers cannot build {name} from its config.json: {first_line(error)}."
+        ) from error
+    model.requires_grad_(False)
+    model.eval()
+    return model
+
+
+def computed_tensors(model: PreTrainedModel, absent: Collection[str]) -> dict[str, torch.Tensor]:
+    """What the model computes rather than loads: rotary frequencies, masks, and `absent`."""
+    computed = dict(model.named_non_persistent_buffers(remove_duplicate=False))
+    return computed | {name: model.get_parameter_or_buffer(name) for name in absent}
+
+
+def compute_tensors(model: PreTrainedModel, absent: Collection[str]) -> None:
+    """Must run before the weights are attached, which it would otherwise overwrite."""
+    for tensor in model.state_dict(keep_vars=True).values():
+        tensor._is_hf_initialized = True
+    for name, tensor in computed_tensors(model, absent).items():
+        set_tensor(model, name, torch.zeros_like(tensor, device="cpu"))
+    with _building, torch.random.fork_rng(devices=[]):
+        before = torch.random.get_rng_state()
+        model.initialize_weights()
+        if absent and not torch.equal(before, torch.random.get_rng_state()):
+            raise NoriaError(
+                f"The checkpoint lacks {', '.join(absent)}, which would be random. "
+                "Use a complete checkpoint."
+            )
+
+
+def set_tensor(model: PreTrainedModel, name: str, tensor: torch.Tensor) -> None:
+    path, _, leaf = name.rpartition(".")
+    module = model.get_submodule(path)
+    if leaf in module._parameters and not isinstance(tensor, torch.nn.Parameter):
+        tensor = torch.nn.Parameter(tensor, requires_grad=False)
+    setattr(module, leaf, tensor)

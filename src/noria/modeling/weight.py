@@ -1,0 +1,261 @@
+"""A weight with a real shape, dtype and device, and no storage.
+
+Products run over its tiles, lookups read just their rows, views stay lazy, and any other operator
+gets a whole copy. Because a view is never a copy, a write can always be seen and refused.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from noria.errors import NoriaError
+from noria.kernels.product import Operand
+from noria.modeling.runtime import Runtime
+
+aten = torch.ops.aten
+Tensor = torch.Tensor
+
+HOW_TO_CHANGE = (
+    "Streamed weights are read-only. To change one, replace it with a copy: "
+    "module.weight = torch.nn.Parameter(module.weight.clone()). "
+    "To compute in another dtype, pass dtype= to noria.load."
+)
+
+
+class StreamedWeight(Tensor):
+    """A strided view of one of the runtime's matrices."""
+
+    runtime: Runtime
+    matrix: int
+    # Set if the view is a run of whole stored rows, or its transpose:
+    first_row: int
+    for_linear: Operand | None  # the product x @ self.T
+    for_mm: Operand | None  # the product x @ self
+    like: Tensor  # on the meta device, with this view's geometry
+
+    @staticmethod
+    def __new__(cls, runtime: Runtime, matrix: int, like: Tensor) -> "StreamedWeight":
+        offset = int(like.storage_offset())
+        with torch.inference_mode(False):  # or autograd could not treat it as a view
+            self: StreamedWeight = Tensor._make_wrapper_subclass(
+                cls, like.shape, like.stride(), offset, dtype=like.dtype, device="cpu"
+            )
+        self.runtime, self.matrix, self.like = runtime, matrix, like
+        cols = runtime.store.tiling.matrices[matrix].cols
+        self.first_row, self.for_linear, self.for_mm = offset // cols, None, None
+        for transposed, view in enumerate((like, like.T) if like.ndim == 2 else ()):
+            if (
+                view.shape[1] == cols
+                and view.stride() == (cols, 1)
+                and len(view)
+                and not offset % cols
+            ):
+                self.for_linear = Operand(len(view), cols, runtime.dtypes[matrix], bool(transposed))
+                self.for_mm = self.for_linear._replace(summed=not transposed)
+        return self
+
+    @property
+    def label(self) -> str:
+        return self.runtime.store.tiling.matrices[self.matrix].name
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return (
+            f"StreamedWeight({self.label}, shape={list(self.like.shape)}, dtype={self.like.dtype})"
+        )
+
+    def __deepcopy__(self, memo: Any) -> NoReturn:
+        self.__reduce_ex__(0)
+
+    def __reduce_ex__(self, proto: Any) -> NoReturn:
+        raise NoriaError(
+            f"{self.label} is streamed from its checkpoint, and cannot be pickled or deep-copied. "
+            "Call .clone() on it for a plain tensor, or noria.load for a second model."
+        )
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        special = _FUNCTIONS.get(func)
+        if special and (result := special(*args, **kwargs)) is not NotImplemented:
+            return result
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        for place, parameter in enumerate(func._schema.arguments):
+            if parameter.alias_info and parameter.alias_info.is_write:
+                value = args[place] if place < len(args) else kwargs.get(parameter.name)
+                for leaf in tree_leaves(value):
+                    if isinstance(leaf, StreamedWeight):
+                        _refuse(leaf, f"{func.overloadpacket.__name__} would write to")
+        special = _OPERATORS.get(func)
+        if special and (result := special(*args, **kwargs)) is not NotImplemented:
+            return result
+        # Under inference_mode, operators such as linear and reshape arrive whole.
+        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
+        if func.is_view and isinstance(base := args[0], StreamedWeight):
+            views = func(base.like, *args[1:], **kwargs)
+            if all(view.dtype == base.like.dtype for view in tree_leaves(views)):
+                return tree_map_only(Tensor, lambda v: cls(base.runtime, base.matrix, v), views)
+            _refuse(base, "A view in another dtype would allow writes to")
+        name = func.overloadpacket.__name__
+        args, kwargs = tree_map_only(cls, lambda weight: _whole(weight, name), (args, kwargs))
+        return func(*args, **kwargs)
+
+
+def _whole(weight: StreamedWeight, operator: str) -> Tensor:
+    like = weight.like
+    if not like.numel():
+        return torch.empty_like(like, device="cpu")
+    cols, first = weight.runtime.store.tiling.matrices[weight.matrix].cols, weight.first_row
+    offset = int(like.storage_offset())
+    last = offset + sum((n - 1) * step for n, step in zip(like.shape, like.stride(), strict=True))
+    # Room for the operator's result, which may be fp32, and for a change of dtype before it.
+    room = like.numel() * (4 + like.itemsize * (like.dtype != weight.runtime.dtypes[weight.matrix]))
+    rows = weight.runtime.copy(weight.matrix, first, last // cols + 1 - first, operator, room)
+    return rows.as_strided(like.shape, like.stride(), offset - first * cols).to(like.dtype)
+
+
+def _refuse(weight: StreamedWeight, action: str) -> NoReturn:
+    raise NoriaError(f"{action} {weight.label}. {HOW_TO_CHANGE}")
+
+
+def _product(x: Any, weight: StreamedWeight, operand: Operand | None, bias: Any = None) -> Any:
+    """NotImplemented for anything unusual, which torch then computes or rejects in its own way."""
+    if operand is None or type(x) is not Tensor or not (x.is_cpu and x.ndim and x.numel()):
+        return NotImplemented
+    depth, width = operand[:2] if operand.summed else operand[1::-1]
+    if x.shape[-1] != depth or x.dtype != weight.like.dtype:
+        return NotImplemented
+    if bias is not None and (isinstance(bias, StreamedWeight) or bias.shape != (width,)):
+        return NotImplemented
+    return weight.runtime.multiply(x, weight.matrix, weight.first_row, operand, bias)
+
+
+def _layer(x: Any, weight: Any, bias: Any, linear: bool) -> Any:
+    """x @ weight.T if `linear`, else x @ weight, for x with any number of axes."""
+    if type(weight) is not StreamedWeight or not isinstance(x, Tensor):
+        return NotImplemented
+    operand = weight.for_linear if linear else weight.for_mm
+    if operand is None:
+        return NotImplemented
+    if torch.is_autocast_enabled("cpu"):  # it would cast a whole copy of the weight
+        with torch.autocast("cpu", enabled=False):
+            out = _layer(x.to(weight.like.dtype), weight, bias, linear)
+        return out if out is NotImplemented else out.to(torch.get_autocast_dtype("cpu"))
+    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+        # Autograd keeps the lazy weight, and its backward product streams it again.
+        with torch._C.DisableTorchFunctionSubclass():
+            out = torch.mm(x.reshape(-1, x.shape[-1]), weight.T if linear else weight)
+        return (out if bias is None else out + bias).view(*x.shape[:-1], out.shape[-1])
+    return _product(x, weight, operand, bias)
+
+
+def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
+    return _layer(input, weight, bias, linear=True)
+
+
+def _matmul(input: Any, other: Any, **unusual: Any) -> Any:
+    return NotImplemented if unusual else _layer(input, other, None, linear=False)
+
+
+def _conv1d(input: Any, mat1: Any = None, mat2: Any = None, *more: Any, **unusual: Any) -> Any:
+    """torch.addmm as GPT-2's Conv1D calls it."""
+    return NotImplemented if more or unusual else _layer(mat1, mat2, input, linear=False)
+
+
+def _mm(left: Any, right: Any) -> Any:
+    if isinstance(right, StreamedWeight):
+        return _product(left, right, right.for_mm)
+    out = _product(right.T, left, left.for_linear)
+    return out if out is NotImplemented else out.T.contiguous()
+
+
+def _addmm(bias: Any, left: Any, right: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    if not isinstance(right, StreamedWeight) or (out := _mm(left, right)) is NotImplemented:
+        return NotImplemented
+    return out.mul_(alpha).add_(bias, alpha=beta) if beta else out.mul_(alpha)
+
+
+def _lookup(weight: Any, indices: Any, *_: Any, wraps: bool = False) -> Any:
+    operand = getattr(weight, "for_linear", None)
+    if not operand or operand.summed or getattr(indices, "dtype", 0) not in (torch.long, torch.int):
+        return NotImplemented
+    if indices.numel():
+        low, high = (int(bound) for bound in indices.aminmax())
+        if low < -operand.rows * wraps or high >= operand.rows:
+            raise NoriaError(
+                f"{weight.label} has no row {high if high >= operand.rows else low}: it has "
+                f"{operand.rows}. Check that the token ids come from this model's tokenizer, and "
+                "that the text is within its context."
+            )
+    rows = (indices % operand.rows if wraps else indices) + weight.first_row
+    return weight.runtime.gather(weight.matrix, rows).to(weight.like.dtype)
+
+
+def _index(weight: Any, indices: Sequence[Any]) -> Any:
+    return _lookup(weight, indices[0], wraps=True) if len(indices) == 1 else NotImplemented
+
+
+def _index_select(weight: Any, dim: int, indices: Tensor) -> Any:
+    return _lookup(weight, indices.view(-1)) if dim == 0 else NotImplemented
+
+
+def _set_requires_grad(weight: StreamedWeight, requires_grad: bool = True) -> Any:
+    if requires_grad:
+        _refuse(weight, "Noria computes no gradient for")
+    return NotImplemented
+
+
+def _set_data(weight: Any, data: Any) -> Any:
+    if data is not weight:
+        streamed = weight if isinstance(weight, StreamedWeight) else data
+        _refuse(streamed, "Setting .data cannot change or share")
+    return None
+
+
+def _may_replace(weight: Any, converted: Any) -> Any:
+    """Module.to asks this before it swaps a parameter for a converted copy."""
+    if converted is not weight and isinstance(weight, StreamedWeight):
+        _refuse(weight, "Converting a module would change")
+    return NotImplemented
+
+
+def _numpy(weight: StreamedWeight, *_: Any, **__: Any) -> Any:
+    values = _whole(weight, "numpy").numpy()
+    values.flags.writeable = False
+    return values
+
+
+_FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    torch.nn.functional.linear: _linear,
+    torch.addmm: _conv1d,
+    torch.matmul: _matmul,
+    Tensor.matmul: _matmul,
+    Tensor.__matmul__: _matmul,
+    Tensor.requires_grad_: _set_requires_grad,
+    Tensor.requires_grad.__set__: _set_requires_grad,  # type: ignore[attr-defined]
+    Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
+    torch._has_compatible_shallow_copy_type: _may_replace,
+    Tensor.numpy: _numpy,
+    Tensor.__array__: _numpy,
+    Tensor.tolist: lambda weight: _whole(weight, "tolist").tolist(),
+    Tensor.untyped_storage: lambda weight: _refuse(weight, "There is no storage behind"),
+}
+
+_OPERATORS: dict[Any, Callable[..., Any]] = {
+    aten.mm.default: _mm,
+    aten.addmm.default: _addmm,
+    aten.embedding.default: _lookup,
+    aten.index.Tensor: _index,
+    aten.index_select.default: _index_select,
+}

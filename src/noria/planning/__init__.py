@@ -1,0 +1,1 @@
+"""Arithmetic from shapes and a budget to a plan. No tensors and no I/O."""

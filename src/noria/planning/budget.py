@@ -1,0 +1,94 @@
+"""Divides one pool of memory between a pass's needs, the ring and resident tiles."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from noria.errors import BudgetError
+from noria.planning.footprint import ModelShape, PassShape, activation_bytes, kv_bytes
+from noria.planning.tiles import Tiling
+from noria.sizes import MIB, format_budget, format_size, round_up
+from noria.system import ALIGNMENT, HUGE_PAGE
+
+# A budget must at least hold this: a short prompt, and a short answer after it.
+SHORT_PROMPT, SHORT_CONTEXT = 32, 128
+# Two runs of one command differ by a few MB, and the least budget that we name must work again.
+PROCESS_JITTER = 8 * MIB
+
+LEAST_RING_TILES, USEFUL_RING_TILES, MOST_RING_TILES = 2, 6, 16
+
+
+class Placement(NamedTuple):
+    ring_bytes: int
+    resident_tiles: int  # a prefix of the ranked tiles
+
+
+def place(tiling: Tiling, room: int) -> Placement:
+    """The best use of `room` bytes, which must be at least `least_room`."""
+    if room >= tiling.total_span:
+        return Placement(0, tiling.count)
+    tile = tiling.largest_span
+    if room >= tiling.scanned_span + least_room(tiling):
+        # Part of a lookup table would save next to nothing. The ring is for unforeseen products.
+        return Placement(least_room(tiling), tiling.scanned_tiles)
+    wanted = min(room // 8, tiling.scanned_span - room, MOST_RING_TILES * tile)
+    ring = min(room, max(wanted, USEFUL_RING_TILES * tile)) // ALIGNMENT * ALIGNMENT
+    return Placement(ring, tiling.tiles_within(room - ring))
+
+
+def least_room(tiling: Tiling) -> int:
+    return min(tiling.total_span, LEAST_RING_TILES * tiling.largest_span)
+
+
+def uses_huge_pages(tiling: Tiling) -> bool:
+    return tiling.largest_span >= HUGE_PAGE // 2
+
+
+def copy_buffer_bytes(tiling: Tiling) -> int:
+    """The buffer that looked-up rows and small tensors are read through."""
+    return min(MIB, tiling.largest_span + ALIGNMENT)
+
+
+def streaming_overhead(tiling: Tiling) -> int:
+    """The tile tables, the copy buffer, and a huge page half used at the end of each arena."""
+    return 96 * tiling.count + copy_buffer_bytes(tiling) + 2 * HUGE_PAGE * uses_huge_pages(tiling)
+
+
+@dataclass(frozen=True)
+class Budget:
+    total: int
+    fixed: int  # spent whatever the pass: small tensors, the tokenizer, scratch, the process
+    whole_process: bool  # as for the command, rather than what the model adds
+    tiling: Tiling
+    model: ModelShape
+    loading: int = 0  # the peak while loading, before any tile is read
+
+    def needs(self, shape: PassShape) -> int:
+        return kv_bytes(self.model, shape) + activation_bytes(self.model, shape)
+
+    def short_needs(self, context: int = SHORT_CONTEXT) -> int:
+        """For a prompt taken in short parts, and decoding, up to `context` tokens."""
+        return self.needs(PassShape(1, min(SHORT_PROMPT, context), context))
+
+    def fits(self, needs: int) -> bool:
+        return self.total >= self._exactly(needs)
+
+    def least(self, needs: int) -> int:
+        return round_up(self._exactly(needs) + PROCESS_JITTER * self.whole_process, MIB)
+
+    def _exactly(self, needs: int) -> int:
+        return max(self.loading, self.fixed + needs + least_room(self.tiling))
+
+    def place(self, needs: int, purpose: str) -> Placement:
+        if not self.fits(needs):
+            raise self.refusal(needs, purpose)
+        return place(self.tiling, self.total - self.fixed - needs)
+
+    def refusal(self, needs: int, purpose: str) -> BudgetError:
+        least = self.least(needs)
+        size = format_budget(least)
+        option = f"--memory {size}" if self.whole_process else f'memory="{size}"'
+        return BudgetError(
+            f"The memory budget is too small for {purpose}. "
+            f"The least that would do is {option} (it is {format_size(self.total)} now).",
+            least,
+        )

@@ -1,0 +1,79 @@
+"""The memory that a pass needs beside the weights: KV cache, activations, logits and scratch.
+
+These are upper bounds for transformers' own layers, checked against peak RSS in the tests.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    layers: int
+    hidden: int
+    widest: int  # the longest side of a matrix within a layer
+    heads: int
+    head_dim: int
+    kv_width: int  # keys and values that a layer caches for one token
+    vocabulary: int
+    item_bytes: int  # of the dtype that it computes in
+    eager: bool = False  # attention holds all its scores at once
+    windowed: bool = False  # some layers need a mask even without padding
+    scan_width: int = 0  # numbers that a recurrent layer holds per token while it scans
+    state_width: int = 0  # and per sequence, between passes
+
+
+class PassShape(NamedTuple):
+    batch: int
+    tokens: int  # new ones, in each row
+    context: int  # with those that are cached
+    logit_tokens: int = 1  # in each row
+    cached: bool = True
+    masked: bool = False  # padded, or otherwise not plainly causal
+    loss: bool = False
+    hidden_states: bool = False
+    attentions: bool = False
+    gradients: bool = False
+
+
+def kv_bytes(model: ModelShape, shape: PassShape) -> int:
+    if not shape.cached:
+        return 0
+    per_layer = shape.context * model.kv_width * model.item_bytes + 4 * model.state_width
+    return shape.batch * model.layers * per_layer
+
+
+def activation_bytes(model: ModelShape, shape: PassShape) -> int:
+    """The most that is alive at one time, apart from the cache."""
+    item, tokens = model.item_bytes, shape.batch * shape.tokens
+    stream = tokens * model.hidden * 4 * item  # embeddings, residual, input and output of a block
+    norm = tokens * model.hidden * 12
+    # Gate, up, their product and one temporary; or one of them beside its fp32 copy in a kernel.
+    feed_forward = tokens * model.widest * (4 * item + 1)
+    scan = (tokens + 256 * shape.batch * (shape.tokens > 1)) * model.scan_width * 4
+    layer = max(norm, feed_forward, _attention_bytes(model, shape), scan + feed_forward)
+
+    # The logits may be scaled or capped into a copy, and a loss makes three more in fp32.
+    logits = shape.batch * shape.logit_tokens * model.vocabulary * (2 * item + 12 * shape.loss)
+    sampling = shape.batch * model.vocabulary * 48
+
+    kept = 0
+    if shape.hidden_states:
+        kept += tokens * model.hidden * item * (model.layers + 1)
+    if shape.attentions:
+        kept += tokens * shape.context * model.heads * item * model.layers
+    if shape.gradients:
+        kept += model.layers * (stream + 2 * layer)
+    return stream + kept + max(layer, norm + logits + sampling)
+
+
+def _attention_bytes(model: ModelShape, shape: PassShape) -> int:
+    item, tokens = model.item_bytes, shape.batch * shape.tokens
+    history, width = shape.batch * shape.context, model.heads * model.head_dim
+    queries = tokens * width * (6 * item + 8)  # Q, K, V, the rotation's copies; Q and out in fp32
+    keys = history * model.kv_width * (item + 4)  # the cache grows by a copy, and is widened
+    masked = shape.masked or model.windowed or 1 < shape.tokens < shape.context
+    if model.eager or (masked and shape.tokens > 1):
+        keys += history * 2 * width * 4  # shared heads are repeated
+    pairs = tokens * shape.context
+    return queries + keys + pairs * (12 * (masked or model.eager) + 16 * model.heads * model.eager)

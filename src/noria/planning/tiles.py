@@ -1,0 +1,132 @@
+"""Cuts matrices into tiles, and orders the tiles so that every prefix is worth keeping resident."""
+
+import bisect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from noria.checkpoint.tensor import ITEM_BYTES
+from noria.sizes import KIB, MIB
+from noria.system import ALIGNMENT
+
+Integers: TypeAlias = NDArray[np.int64]
+
+
+@dataclass(frozen=True, slots=True)
+class Matrix:
+    """A stored matrix that is streamed."""
+
+    name: str
+    file: str
+    offset: int
+    rows: int
+    cols: int
+    dtype: str
+    scanned: bool  # every pass reads all of it, unlike a table whose rows are looked up
+
+    @property
+    def row_bytes(self) -> int:
+        return self.cols * ITEM_BYTES[self.dtype]
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.row_bytes
+
+
+def spread(count: int) -> NDArray[np.float64]:
+    """Keys whose smallest lie evenly over 0..count, however many are taken (the golden ratio's)."""
+    return np.arange(count) * ((5**0.5 - 1) / 2) % 1
+
+
+def small_first(matrix_bytes: Integers) -> Integers:
+    """Ranks tiles, given in pass order by the size of their matrices.
+
+    Small matrices come first, size by size: they cost the most reads per byte. The rest form one
+    class, so that no part of a pass is left with all of the reading. Within a class the tiles are
+    spread over the pass, which gives every layer the same share and keeps the disk from idling.
+    """
+    classes = np.where(2 * matrix_bytes <= np.median(matrix_bytes), matrix_bytes, 2**62)
+    keys = np.empty(len(classes))
+    for size in np.unique(classes):
+        keys[classes == size] = spread(np.count_nonzero(classes == size))
+    return np.lexsort((keys, classes))
+
+
+def tile_bytes_for(model_bytes: int) -> int:
+    """8 MiB keeps a disk at full rate. Small models get smaller tiles, to fit small budgets."""
+    return min(8 * MIB, max(32 * KIB, 1 << (model_bytes // 128).bit_length() >> 1))
+
+
+class Tiling:
+    """A model's tiles, numbered in the order of the matrices. None of it depends on a budget.
+
+    The columns are flat arrays because a large model has some hundred thousand tiles.
+    """
+
+    def __init__(
+        self,
+        matrices: Sequence[Matrix],
+        tile_bytes: int | None = None,
+        order: Callable[[Integers], Integers] = small_first,
+    ) -> None:
+        self.matrices = tuple(matrices)
+        target = tile_bytes or tile_bytes_for(sum(matrix.nbytes for matrix in matrices))
+        self.tile_rows = [_tile_rows(matrix, target) for matrix in matrices]
+        counts = [-(-m.rows // rows) for m, rows in zip(matrices, self.tile_rows, strict=True)]
+        self.first_tile: list[int] = np.cumsum([0, *counts]).tolist()  # and one past the last
+        self.count = self.first_tile[-1]
+
+        def each_tile(values: Sequence[int]) -> Integers:
+            return np.repeat(np.array(values, dtype=np.int64), counts)
+
+        step, row_bytes = each_tile(self.tile_rows), each_tile([m.row_bytes for m in matrices])
+        first_row = (np.arange(self.count) - each_tile(self.first_tile[:-1])) * step
+        rows = np.minimum(step, each_tile([m.rows for m in matrices]) - first_row)
+        offset = each_tile([m.offset for m in matrices]) + first_row * row_bytes
+        nbytes = rows * row_bytes
+        # A direct read covers whole pages, so a tile keeps its offset within a page.
+        span = -(-(offset % ALIGNMENT + nbytes) // ALIGNMENT) * ALIGNMENT
+
+        is_scanned = each_tile([m.scanned for m in matrices]).astype(bool)
+        scanned = np.flatnonzero(is_scanned)
+        if len(scanned):
+            scanned = scanned[order(each_tile([m.nbytes for m in matrices])[scanned])]
+        ranked = np.concatenate([scanned, np.flatnonzero(~is_scanned)])
+        ends = np.cumsum(np.append(0, span[ranked]))
+        home = np.empty_like(span)
+        home[ranked] = ends[:-1]
+
+        self.matrix = each_tile(range(len(matrices))).data
+        self.first_row, self.rows = first_row.data, rows.data
+        self.offset, self.nbytes, self.span = offset.data, nbytes.data, span.data
+        self.home = home.data  # its place in the arena, which is laid out in order of rank
+        self.ranked = ranked.data
+        self.largest_span = int(span.max(initial=ALIGNMENT))
+        self.scanned_span, self.total_span = int(ends[len(scanned)]), int(ends[-1])
+        self.scanned_tiles, self.scanned_bytes = len(scanned), int(nbytes[scanned].sum())
+        self._ends = ends.data
+        self._payload = np.cumsum(np.append(0, nbytes[ranked])).data
+
+    def tiles_of(self, matrix: int, first_row: int, rows: int) -> range:
+        first, step = self.first_tile[matrix], self.tile_rows[matrix]
+        return range(first + first_row // step, first + -(-(first_row + rows) // step))
+
+    def tiles_within(self, arena_bytes: int) -> int:
+        """How many of the ranked tiles fit."""
+        return bisect.bisect_right(self._ends, arena_bytes) - 1
+
+    def arena_bytes(self, tiles: int) -> int:
+        return self._ends[tiles]
+
+    def weight_bytes(self, tiles: int) -> int:
+        """The bytes of weights, without padding, in the first of the ranked tiles."""
+        return self._payload[tiles]
+
+
+def _tile_rows(matrix: Matrix, tile_bytes: int) -> int:
+    """Rows per tile, evened out so that the last tile is no sliver."""
+    tiles = -(-matrix.rows // max(1, tile_bytes // matrix.row_bytes))
+    return -(-matrix.rows // tiles)

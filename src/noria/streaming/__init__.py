@@ -1,0 +1,1 @@
+"""Moving bytes: from the files, through the ring, to the products."""

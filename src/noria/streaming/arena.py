@@ -1,0 +1,37 @@
+"""Aligned memory that is taken as it is written, and given back from its end."""
+
+import contextlib
+import mmap
+
+from noria import system
+from noria.errors import NoriaError
+from noria.sizes import format_size, round_up
+
+
+class Arena:
+    def __init__(self, nbytes: int, huge: bool) -> None:
+        self._page = system.HUGE_PAGE if huge else mmap.PAGESIZE
+        try:
+            self._memory = system.map_memory(round_up(nbytes, self._page) + self._page, huge)
+        except OSError as error:
+            raise NoriaError(
+                f"Cannot reserve {format_size(nbytes)}: {error.strerror}. Lower the memory budget."
+            ) from None
+        start = system.address_of(self._memory)
+        self._skip = -start % self._page
+        self.address = start + self._skip
+        self.view = memoryview(self._memory)[self._skip : self._skip + nbytes]
+
+    def release_from(self, offset: int) -> None:
+        """No read may be under way beyond `offset`."""
+        start = self._skip + round_up(offset, self._page)
+        if start < len(self._memory):
+            system.release_memory(self._memory, start)
+
+    def close(self) -> None:
+        self.view.release()
+        # A traceback may still hold a slice; the mapping then goes when that does.
+        with contextlib.suppress(OSError):
+            system.release_memory(self._memory, 0)
+        with contextlib.suppress(BufferError):
+            self._memory.close()

@@ -1,0 +1,88 @@
+"""Reads from a weight file, directly where the file system allows it."""
+
+import errno
+import os
+import threading
+from pathlib import Path
+
+from noria.errors import NoriaError
+from noria.system import ALIGNMENT, HUGE_PAGE, Handle
+
+_REFUSALS = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EFAULT)
+
+
+class WeightFile:
+    """One file of a checkpoint, read by any number of threads."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.direct = True  # until the file system refuses
+        self._handles: dict[bool, Handle] = {}
+        self._opening = threading.Lock()
+        self._stamp = self._stat()
+
+    def read(self, target: memoryview, offset: int, needed: int, keep_cached: bool) -> int:
+        """Reads at least `needed` bytes, and returns how many. `target` and `offset` are aligned.
+
+        Unless `keep_cached`, the page cache is left as it was found, or emptier.
+        """
+        try:
+            if self.direct and not keep_cached:
+                try:
+                    return self._fill(target, offset, needed, direct=True)
+                except OSError as error:
+                    if error.errno not in _REFUSALS:
+                        raise
+                    self.direct = False
+            count = self._fill(target, offset, needed, direct=False)
+            if not keep_cached:
+                # Only whole cache pages are dropped, and those may be huge.
+                start = offset // HUGE_PAGE * HUGE_PAGE
+                self._handle(False).forget(start, offset - start + count)
+            return count
+        except OSError as error:
+            self.check_unchanged()
+            raise NoriaError(
+                f"Cannot read {self.path} at byte {offset:,}: {error.strerror}. "
+                "Check the disk and the file, then try again."
+            ) from error
+
+    def _fill(self, target: memoryview, offset: int, needed: int, direct: bool) -> int:
+        handle, done = self._handle(direct), 0
+        while True:
+            count = handle.read(target[done:], offset + done)
+            if done + count >= needed:
+                return done + count
+            if count == 0:
+                raise self._changed()
+            if direct and count < ALIGNMENT:
+                self.check_unchanged()
+                raise OSError(errno.EINVAL, "a direct read cannot go on from an unaligned offset")
+            done += count // ALIGNMENT * ALIGNMENT if direct else count
+
+    def _handle(self, direct: bool) -> Handle:
+        with self._opening:
+            if direct not in self._handles:
+                self._handles[direct] = Handle(self.path, direct)
+            return self._handles[direct]
+
+    def check_unchanged(self) -> None:
+        if self._stat() != self._stamp:
+            raise self._changed()
+
+    def _stat(self) -> tuple[int, int, int]:
+        try:
+            status = os.stat(self.path)
+        except OSError:
+            raise self._changed() from None
+        return status.st_ino, status.st_size, status.st_mtime_ns
+
+    def _changed(self) -> NoriaError:
+        return NoriaError(
+            f"{self.path} was changed, shortened or removed while the model was using it. "
+            "Restore the file if need be, and load the model again."
+        )
+
+    def close(self) -> None:
+        while self._handles:
+            self._handles.popitem()[1].close()

@@ -1,0 +1,94 @@
+"""The threads that read.
+
+Ctrl-C can stop the computing thread between any two of its steps. So the threads share only C-level
+queues and locks, which cannot be left half taken, and `cancel` relies on nothing the caller kept.
+"""
+
+import threading
+import time
+from queue import SimpleQueue
+
+from noria.streaming.files import WeightFile
+from noria.streaming.trace import Trace
+
+
+class Read:
+    """One tile on its way into memory."""
+
+    __slots__ = ("done", "epoch", "error", "file", "finished", "keep_cached", "name", "needed",
+                 "offset", "target")  # fmt: skip
+
+    def __init__(
+        self,
+        name: str,
+        file: WeightFile,
+        target: memoryview,
+        offset: int,
+        needed: int,
+        keep_cached: bool,
+    ) -> None:
+        self.name, self.file, self.target = name, file, target
+        self.offset, self.needed, self.keep_cached = offset, needed, keep_cached
+        self.epoch = 0
+        self.done = False
+        self.error: Exception | None = None
+        self.finished = threading.Lock()  # held until the read is done
+        self.finished.acquire()
+
+
+class Readers:
+    def __init__(self, count: int, trace: Trace | None) -> None:
+        self._trace = trace
+        self._queue: SimpleQueue[Read | None] = SimpleQueue()
+        self._epoch = 0
+        self._busy = [threading.Lock() for _ in range(count)]
+        self._bytes_read = [0] * count
+        self._threads = [
+            threading.Thread(target=self._work, args=(i,), name=f"noria-reader-{i}", daemon=True)
+            for i in range(count)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    @property
+    def bytes_read(self) -> int:
+        return sum(self._bytes_read)
+
+    def submit(self, read: Read) -> None:
+        read.epoch = self._epoch
+        self._queue.put(read)
+
+    def cancel(self) -> None:
+        """On return no read is under way, and none submitted so far will start."""
+        self._epoch += 1
+        for busy in self._busy:
+            with busy:
+                pass
+
+    def is_current_thread(self) -> bool:
+        return threading.current_thread() in self._threads
+
+    def close(self) -> None:
+        self._epoch += 1
+        for _ in self._threads:
+            self._queue.put(None)
+        for thread in self._threads:
+            thread.join()
+
+    def _work(self, worker: int) -> None:
+        while (read := self._queue.get()) is not None:
+            with self._busy[worker]:
+                if read.epoch == self._epoch:
+                    self._perform(read, worker)
+
+    def _perform(self, read: Read, worker: int) -> None:
+        start = time.perf_counter()
+        try:
+            count = read.file.read(read.target, read.offset, read.needed, read.keep_cached)
+            self._bytes_read[worker] += count
+            if self._trace:
+                self._trace.span("read", read.name, start, bytes=count)
+        except Exception as error:  # raised by whoever waits for this tile
+            read.error = error
+        read.done = True
+        read.finished.release()

@@ -1,0 +1,66 @@
+"""The order in which a pass uses its matrices, and how far prefetch has got in it."""
+
+from noria.planning.tiles import Tiling
+
+
+class Schedule:
+    """A guess, from the last pass of the same kind. A wrong one costs time and nothing else."""
+
+    def __init__(self, tiling: Tiling) -> None:
+        self._first_tile = tiling.first_tile
+        self._matrix_of = tiling.matrix
+        self._default = [i for i, matrix in enumerate(tiling.matrices) if matrix.scanned]
+        self._recorded: dict[str, list[int]] = {}
+        self._order = self._default
+        self._used: list[int] | None = None  # by the pass under way
+        self.rewind()
+
+    def begin(self, kind: str) -> bool:
+        """Starts recording a pass. Returns whether its order is not the one being prefetched."""
+        order, self._used = self._recorded.get(kind, self._default), []
+        changed, self._order = order != self._order, order
+        return changed
+
+    def record(self, matrix: int) -> None:
+        if self._used is not None:
+            self._used.append(matrix)
+
+    def end(self, kind: str | None) -> None:
+        """Keeps the recording, unless `kind` is None because the pass broke off."""
+        if kind is not None and self._used:
+            self._recorded[kind] = self._used
+        self._used = None
+
+    @property
+    def progress(self) -> float:
+        """The share of the pass's tiles that it has finished with."""
+        first, used = self._first_tile, (self._used or [])[:-1]
+        done, total = (sum(first[m + 1] - first[m] for m in ms) for ms in (used, self._order))
+        return min(1.0, done / max(1, total))
+
+    def rewind(self) -> None:
+        self._step, self._tile, self._stop = -1, 0, 0
+
+    def seek(self, tile: int) -> None:
+        """Goes on from a tile that was wanted but not foreseen."""
+        matrix = self._matrix_of[tile]
+        self._tile, self._stop = tile, self._first_tile[matrix + 1]
+        if matrix in self._order:
+            position = len(self._used) - 1 if self._used else 0  # a matrix may come twice
+            places = [step for step, other in enumerate(self._order) if other == matrix]
+            self._step = min(places, key=lambda step: abs(step - position))
+
+    def peek(self, loaded: bytearray) -> int | None:
+        """The next tile that is not in memory, wrapping round into the next pass."""
+        for _ in range(len(self._order) + 1):
+            if (tile := loaded.find(0, self._tile, self._stop)) >= 0:
+                self._tile = tile
+                return tile
+            if self._order:
+                self._step = (self._step + 1) % len(self._order)
+                matrix = self._order[self._step]
+                self._tile, self._stop = self._first_tile[matrix], self._first_tile[matrix + 1]
+        return None
+
+    def advance(self) -> None:
+        self._tile += 1

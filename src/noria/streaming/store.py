@@ -1,0 +1,270 @@
+"""Supplies tiles: from the arena if they are resident, else from the disk, ahead of need."""
+
+import ctypes
+import threading
+import time
+from array import array
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from noria.kernels.product import Pieces
+from noria.planning import budget
+from noria.planning.budget import Placement
+from noria.planning.tiles import Tiling
+from noria.streaming.arena import Arena
+from noria.streaming.files import WeightFile
+from noria.streaming.readers import Read, Readers
+from noria.streaming.ring import Ring
+from noria.streaming.schedule import Schedule
+from noria.streaming.trace import Trace
+from noria.system import ALIGNMENT
+
+READER_THREADS = 4
+
+
+class TileStore:
+    """Owns the files, the readers and the memory for tiles. One thread at a time may use it.
+
+    All the bookkeeping happens on that thread. If it is interrupted midway, the next call cancels
+    the reads and starts the ring afresh; only `_loaded` is trusted across that.
+    """
+
+    def __init__(
+        self, folder: Path, tiling: Tiling, room: int, prefetch: bool, trace: Trace | None
+    ) -> None:
+        """`room` is the most that any placement will use."""
+        self.tiling, self.schedule = tiling, Schedule(tiling)
+        self.placement = Placement(0, 0)
+        self.stall_seconds = 0.0
+        self._folder, self._prefetch, self._trace = folder, prefetch, trace
+        self._files: dict[str, WeightFile] = {}
+        self._unverified: set[WeightFile] = set()
+        self._copied_bytes = 0
+
+        huge = budget.uses_huge_pages(tiling)
+        self._arena = Arena(min(room, tiling.total_span), huge)
+        self._ring_arena = Arena(min(room, budget.MOST_RING_TILES * tiling.largest_span), huge)
+        self._buffer = Arena(budget.copy_buffer_bytes(tiling), huge=False)
+
+        self._loaded = bytearray(tiling.count)  # resident, and read
+        self._whole: dict[int, tuple[Pieces]] = {}  # for matrices with every tile loaded
+        self._ring = Ring(0)
+        self._pending: dict[int, tuple[Read, int | None]] = {}  # with its place in the ring
+        self._interrupted = False
+        for matrix in tiling.matrices:
+            self._file(matrix.file)
+        self._readers = Readers(READER_THREADS, trace)
+
+    @property
+    def bytes_read(self) -> int:
+        return self._readers.bytes_read + self._copied_bytes
+
+    @property
+    def paths(self) -> list[Path]:
+        return [file.path for file in self._files.values()]
+
+    def place(self, placement: Placement) -> None:
+        """Evicts at once. Tiles that become resident are read when a pass reaches them."""
+        if placement == self.placement:
+            return
+        self._restart()
+        self._interrupted = True
+        self._whole.clear()
+        for tile in self.tiling.ranked[placement.resident_tiles : self.placement.resident_tiles]:
+            self._loaded[tile] = 0
+        self._arena.release_from(self.tiling.arena_bytes(placement.resident_tiles))
+        self._ring_arena.release_from(placement.ring_bytes)
+        self.placement = placement
+        self._restart()
+
+    def begin_pass(self, kind: str) -> None:
+        if self.schedule.begin(kind) or self._interrupted:
+            self._restart()
+        if 0 in self._loaded:
+            self._interrupted = True
+            self._top_up()
+            self._interrupted = False
+
+    def load_resident(self) -> None:
+        """Reads every resident tile now, rather than when it is wanted."""
+        if self._loaded.count(1) == self.placement.resident_tiles:
+            return
+        self._restart()
+        self._interrupted = True
+        for tile in sorted(self.tiling.ranked[: self.placement.resident_tiles]):
+            if not self._loaded[tile]:
+                self._submit(tile)
+        while self._pending:
+            self._receive(next(iter(self._pending)))
+        self._interrupted = False
+
+    def pieces(self, matrix: int, first_row: int, rows: int) -> Iterable[Pieces]:
+        """Those rows, in order and numbered from 0, in batches of whatever has arrived."""
+        self.schedule.record(matrix)
+        if rows == self.tiling.matrices[matrix].rows and matrix in self._whole and not self._trace:
+            return self._whole[matrix]
+        return self._stream(matrix, first_row, rows)
+
+    def _stream(self, matrix: int, first_row: int, rows: int) -> Iterator[Pieces]:
+        if self._interrupted:
+            self._restart()
+        self._interrupted = True
+        tiling, stored = self.tiling, self.tiling.matrices[matrix]
+        batch, all_loaded = array("q"), rows == stored.rows
+        slots: list[int] = []
+        for tile in tiling.tiles_of(matrix, first_row, rows):
+            if self._loaded[tile]:
+                address = self._home(tile)
+            else:
+                all_loaded = False
+                # Work on what is here before waiting, and leave most of the ring to the readers.
+                ready = tile in self._pending and self._pending[tile][0].done
+                if batch and not (
+                    ready and 4 * len(slots) * tiling.span[tile] < self._ring.capacity
+                ):
+                    yield from self._lend(stored.name, batch, slots)
+                    batch, slots = array("q"), []
+                address, slot = self._receive(tile)
+                slots += [] if slot is None else [slot]
+            start = max(first_row, tiling.first_row[tile])
+            stop = min(first_row + rows, tiling.first_row[tile] + tiling.rows[tile])
+            skipped = (start - tiling.first_row[tile]) * stored.row_bytes
+            batch.extend((address + skipped, start - first_row, stop - start))
+        if all_loaded:
+            self._whole[matrix] = (batch,)
+        yield from self._lend(stored.name, batch, slots)
+        self._interrupted = False
+
+    def _lend(self, name: str, batch: Pieces, slots: list[int]) -> Iterator[Pieces]:
+        start = time.perf_counter()
+        yield batch
+        if self._trace:
+            self._trace.span("compute", name, start, tiles=len(batch) // 3)
+        if slots:
+            for slot in slots:
+                self._ring.give_back(slot)
+            self._top_up()
+
+    def _receive(self, tile: int) -> tuple[int, int | None]:
+        """Waits for a tile. Returns its address, and its place in the ring if it is there."""
+        if tile not in self._pending:
+            self._cancel()
+            if self._loaded[tile]:
+                return self._home(tile), None
+            self.schedule.seek(tile)
+            self._submit(tile)
+            self.schedule.advance()
+            self._top_up()
+        read, slot = self._pending[tile]
+        if not read.done:
+            start = time.perf_counter()
+            read.finished.acquire()
+            self.stall_seconds += time.perf_counter() - start
+            if self._trace:
+                self._trace.span("stall", "waiting for the disk", start)
+        if read.error:
+            raise read.error
+        del self._pending[tile]
+        self._unverified.add(read.file)
+        if slot is None:
+            self._loaded[tile] = 1
+            return self._home(tile), None
+        return self._ring_arena.address + slot + self.tiling.offset[tile] % ALIGNMENT, slot
+
+    def _top_up(self) -> None:
+        while self._prefetch and (tile := self.schedule.peek(self._loaded)) is not None:
+            if tile in self._pending or not self._submit(tile):
+                return
+            self.schedule.advance()
+
+    def _submit(self, tile: int) -> bool:
+        """Starts a read, into the tile's home or the ring. False if the ring is full."""
+        tiling, slot = self.tiling, None
+        span, offset = tiling.span[tile], tiling.offset[tile]
+        if tiling.home[tile] < tiling.arena_bytes(self.placement.resident_tiles):
+            target = self._arena.view[tiling.home[tile] : tiling.home[tile] + span]
+        elif (slot := self._ring.take(span)) is not None:
+            target = self._ring_arena.view[slot : slot + span]
+        else:
+            return False
+        matrix, lead = tiling.matrices[tiling.matrix[tile]], offset % ALIGNMENT
+        file, needed = self._files[matrix.file], lead + tiling.nbytes[tile]
+        read = Read(matrix.name, file, target, offset - lead, needed, self.fits)
+        self._pending[tile] = read, slot
+        self._readers.submit(read)
+        return True
+
+    def _cancel(self) -> None:
+        """Stops all reads, and keeps only the resident tiles that they brought."""
+        self._readers.cancel()
+        pending, self._pending = self._pending, {}
+        for tile, (read, slot) in pending.items():
+            if slot is None and read.done and not read.error:
+                self._unverified.add(read.file)
+                self._loaded[tile] = 1
+        self._ring = Ring(self.placement.ring_bytes)
+
+    def _restart(self) -> None:
+        self._interrupted = True
+        self._cancel()
+        self.schedule.rewind()
+        self._interrupted = False
+
+    @property
+    def fits(self) -> bool:
+        """A model that fits goes through the page cache, so that its next start is warm."""
+        return self.placement.resident_tiles >= self.tiling.scanned_tiles
+
+    def _home(self, tile: int) -> int:
+        return self._arena.address + self.tiling.home[tile] + self.tiling.offset[tile] % ALIGNMENT
+
+    def copy_rows(self, matrix: int, first_row: int, rows: int, address: int) -> None:
+        """Copies rows to `address`, reading no more than those that are not resident."""
+        tiling, stored = self.tiling, self.tiling.matrices[matrix]
+        begin = stored.offset + first_row * stored.row_bytes
+        end = begin + rows * stored.row_bytes
+        for tile in tiling.tiles_of(matrix, first_row, rows):
+            start = max(begin, tiling.offset[tile])
+            nbytes = min(end, tiling.offset[tile] + tiling.nbytes[tile]) - start
+            target = address + start - begin
+            if self._loaded[tile]:
+                ctypes.memmove(target, self._home(tile) + start - tiling.offset[tile], nbytes)
+            else:
+                self.copy_bytes(stored.file, start, nbytes, target)
+
+    def copy_bytes(self, name: str, offset: int, nbytes: int, address: int) -> None:
+        """Reads a range of a file to any address, on this thread."""
+        file, began = self._file(name), time.perf_counter()
+        self._unverified.add(file)
+        while nbytes:
+            lead = offset % ALIGNMENT
+            count = min(nbytes, len(self._buffer.view) - lead)
+            target = self._buffer.view[: -(-(lead + count) // ALIGNMENT) * ALIGNMENT]
+            self._copied_bytes += file.read(target, offset - lead, lead + count, self.fits)
+            ctypes.memmove(address, self._buffer.address + lead, count)
+            offset, address, nbytes = offset + count, address + count, nbytes - count
+        self.stall_seconds += time.perf_counter() - began
+        if self._trace:
+            self._trace.span("stall", "reading rows", began)
+
+    def verify_files(self) -> None:
+        """Raises, now and from now on, if a file has changed that bytes were taken from."""
+        for file in self._unverified:
+            file.check_unchanged()
+        self._unverified.clear()
+
+    def _file(self, name: str) -> WeightFile:
+        if name not in self._files:
+            self._files[name] = WeightFile(self._folder / name)
+        return self._files[name]
+
+    def close(self) -> None:
+        if self._readers.is_current_thread():  # the garbage collector may run on any thread
+            threading.Thread(target=self.close, daemon=True).start()
+            return
+        self._readers.close()
+        self._pending.clear()
+        self._whole.clear()
+        self.placement = Placement(0, 0)
+        for owned in (*self._files.values(), self._arena, self._ring_arena, self._buffer):
+            owned.close()

@@ -1,0 +1,54 @@
+"""A timeline of reads and compute, in the Trace Event format that Perfetto opens."""
+
+import json
+import threading
+import time
+from pathlib import Path
+
+from noria.errors import NoriaError
+
+
+class Trace:
+    """Written as it goes, so that a long run's trace takes no memory."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._start = time.perf_counter()
+        self._lock = threading.Lock()
+        self._tracks: dict[int, int] = {}
+        self._error: OSError | None = None
+        try:
+            self._file = path.open("w", encoding="utf-8")
+        except OSError as error:
+            raise self._failure(error) from None
+        self._file.write('{"traceEvents": [\n')
+        self._file.write('{"ph": "M", "pid": 1, "name": "process_name", "args": {"name": "noria"}}')
+
+    def span(self, category: str, name: str, start: float, **details: object) -> None:
+        """Records something that this thread began at `start`, by perf_counter, and ends now."""
+        seconds, thread = time.perf_counter() - start, threading.current_thread()
+        with self._lock:
+            track = self._tracks.get(id(thread))
+            if track is None:
+                track = self._tracks[id(thread)] = len(self._tracks) + 1
+                self._write(ph="M", tid=track, name="thread_name", args={"name": thread.name})
+            micros = {"ts": round((start - self._start) * 1e6, 2), "dur": round(seconds * 1e6, 2)}
+            self._write(ph="X", tid=track, cat=category, name=name, args=details, **micros)
+
+    def _write(self, **event: object) -> None:
+        try:
+            self._file.write(",\n" + json.dumps({"pid": 1, **event}))
+        except OSError as error:  # a full disk should not cost the answer
+            self._error = error
+
+    def close(self) -> None:
+        try:
+            with self._file:
+                self._file.write("\n]}\n")
+        except OSError as error:
+            self._error = error
+        if self._error:
+            raise self._failure(self._error)
+
+    def _failure(self, error: OSError) -> NoriaError:
+        return NoriaError(f"Cannot write the trace to {self._path}: {error.strerror}.")

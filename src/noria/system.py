@@ -1,0 +1,185 @@
+"""Everything that differs between Linux, macOS and Windows."""
+
+import contextlib
+import ctypes
+import io
+import mmap
+import os
+import sys
+import threading
+from pathlib import Path
+
+import psutil
+
+ALIGNMENT = 4096  # of a direct read's offset, length and address, on every common disk
+HUGE_PAGE = 2 * 2**20
+
+if sys.platform == "win32":
+    import _winapi
+    import msvcrt
+
+    TORCH_LIBRARY = "torch_cpu.dll"
+
+    class Handle:
+        """A file that several threads can read at once."""
+
+        def __init__(self, path: Path, direct: bool) -> None:
+            self._path, self._direct = path, direct
+            # Windows serialises the reads on a handle, so each thread gets its own.
+            self._files: dict[int, io.FileIO] = {}
+            self._file()
+
+        def _file(self) -> io.FileIO:
+            thread = threading.get_ident()
+            if thread not in self._files:
+                share_all, no_buffering = 0x7, 0x20000000
+                flags = no_buffering if self._direct else 0
+                handle = _winapi.CreateFile(
+                    str(self._path), _winapi.GENERIC_READ, share_all, 0, _winapi.OPEN_EXISTING, flags, 0
+                )  # fmt: skip
+                self._files[thread] = io.FileIO(msvcrt.open_osfhandle(handle, os.O_RDONLY))
+            return self._files[thread]
+
+        def read(self, target: memoryview, offset: int) -> int:
+            file = self._file()
+            file.seek(offset)
+            return file.readinto(target) or 0
+
+        def forget(self, offset: int, nbytes: int) -> None:
+            """Windows has no call for this; it gives up cached pages on demand."""
+
+        def close(self) -> None:
+            while self._files:
+                self._files.popitem()[1].close()
+
+    def map_memory(nbytes: int, huge: bool) -> mmap.mmap:
+        return mmap.mmap(-1, nbytes)
+
+    def release_memory(memory: mmap.mmap, start: int) -> None:
+        # Unlocking pages that are not locked takes them out of the working set.
+        span = ctypes.c_void_p(address_of(memory) + start), ctypes.c_size_t(len(memory) - start)
+        ctypes.windll.kernel32.DiscardVirtualMemory(*span)
+        ctypes.windll.kernel32.VirtualUnlock(*span)
+
+    def peak_memory() -> int:
+        return int(psutil.Process().memory_info().peak_wset)
+
+else:
+    import fcntl
+    import resource
+
+    TORCH_LIBRARY = "libtorch_cpu.dylib" if sys.platform == "darwin" else "libtorch_cpu.so"
+    _libc = ctypes.CDLL(None)
+
+    class Handle:
+        """A file that several threads can read at once."""
+
+        def __init__(self, path: Path, direct: bool) -> None:
+            extra = getattr(os, "O_DIRECT", 0) if direct else 0
+            self._file = io.FileIO(os.open(path, os.O_RDONLY | extra))
+            if sys.platform == "darwin" and direct:
+                fcntl.fcntl(self._file, fcntl.F_NOCACHE, 1)
+
+        def read(self, target: memoryview, offset: int) -> int:
+            return os.preadv(self._file.fileno(), [target], offset)
+
+        def forget(self, offset: int, nbytes: int) -> None:
+            """Drops a range from the page cache. A length of 0 reaches to the end of the file."""
+            if sys.platform == "linux":
+                os.posix_fadvise(self._file.fileno(), offset, nbytes, os.POSIX_FADV_DONTNEED)
+
+        def close(self) -> None:
+            self._file.close()
+
+    def map_memory(nbytes: int, huge: bool) -> mmap.mmap:
+        """Page-aligned memory that costs nothing until it is written."""
+        memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+        if sys.platform == "linux":
+            memory.madvise(mmap.MADV_DONTFORK)  # a fork during a direct read can corrupt it
+            with contextlib.suppress(OSError):  # a kernel without huge pages
+                memory.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE)
+            _lock(memory, 0)
+        return memory
+
+    def _span(memory: mmap.mmap, start: int) -> tuple[ctypes.c_void_p, ctypes.c_size_t]:
+        return ctypes.c_void_p(address_of(memory) + start), ctypes.c_size_t(len(memory) - start)
+
+    def _lock(memory: mmap.mmap, start: int) -> None:
+        """Keeps pages out of swap from their first use. Where that is not permitted, it fails."""
+        if hasattr(_libc, "mlock2"):
+            _libc.mlock2(*_span(memory, start), 1)  # MLOCK_ONFAULT
+
+    def release_memory(memory: mmap.mmap, start: int) -> None:
+        """Gives the pages from `start` on back to the system. They stay usable."""
+        if sys.platform == "linux":
+            _libc.munlock(*_span(memory, start))
+            memory.madvise(mmap.MADV_DONTNEED, start)
+            _lock(memory, start)
+        else:  # MADV_DONTNEED is only a hint on macOS; mapping anew (MAP_FIXED) frees at once
+            access, flags = (
+                mmap.PROT_READ | mmap.PROT_WRITE,
+                mmap.MAP_PRIVATE | mmap.MAP_ANON | 0x10,
+            )
+            _libc.mmap(*_span(memory, start), access, flags, -1, ctypes.c_int64(0))
+
+    def peak_memory() -> int:
+        """The most that this process has had resident."""
+        if sys.platform == "linux":  # there ru_maxrss is inherited from the parent
+            status = Path("/proc/self/status").read_text(errors="replace")
+            if "VmHWM:" in status:
+                return int(status.split("VmHWM:")[1].split()[0]) * 1024
+        unit = 1 if sys.platform == "darwin" else 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def address_of(memory: mmap.mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
+
+
+def process_memory() -> int:
+    return int(psutil.Process().memory_info().rss)
+
+
+def available_memory() -> int:
+    """What this process can still take without swapping or meeting a container's limit."""
+    return min([int(psutil.virtual_memory().available), *cgroup_headroom()])
+
+
+def cgroup_headroom(root: Path = Path("/")) -> list[int]:
+    """What each memory limit above this process has left, with its file cache counted as free."""
+    try:
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return []
+    headroom = []
+    for _, controllers, group in (line.split(":", 2) for line in lines):
+        if not controllers:
+            mount, limits, usage, prefix = "", ["max", "high"], "current", ""
+        elif "memory" in controllers.split(","):
+            mount, limits, usage, prefix = "memory", ["limit_in_bytes"], "usage_in_bytes", "total_"
+        else:
+            continue
+        leaf = Path(group.lstrip("/"))
+        for folder in (root / "sys/fs/cgroup" / mount / part for part in (leaf, *leaf.parents)):
+            for limit in limits:
+                with contextlib.suppress(OSError, ValueError, KeyError):  # absent, or "max"
+                    words = (folder / "memory.stat").read_text().split()
+                    stat = dict(zip(words[::2], map(int, words[1::2]), strict=True))
+                    cache = stat[f"{prefix}inactive_file"] + stat[f"{prefix}active_file"]
+                    used = int((folder / f"memory.{usage}").read_text()) - cache
+                    headroom.append(max(0, int((folder / f"memory.{limit}").read_text()) - used))
+    return headroom
+
+
+def trim_heap() -> None:
+    """Makes glibc hand freed memory back. Other allocators do that unasked."""
+    if sys.platform == "linux" and hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)
+
+
+def map_large_allocations() -> None:
+    """Stops glibc from keeping freed activations. It is process-wide, so for the command only."""
+    if sys.platform == "linux" and hasattr(_libc, "mallopt"):
+        _libc.mallopt(-3, 2**20)  # M_MMAP_THRESHOLD
+        _libc.mallopt(-1, 8 * 2**20)  # M_TRIM_THRESHOLD
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch: fewer faults on new mappings
