@@ -15,6 +15,7 @@ class BuildPlainLibrary(build_ext):
     def build_extension(self, ext: Extension) -> None:
         msvc = self.compiler.compiler_type == "msvc"
         ext.extra_compile_args = ["/O2"] if msvc else ["-O3", "-std=c11", "-fvisibility=hidden"]
+        ext.libraries = [] if msvc else ["m"]
         super().build_extension(ext)
 
 

@@ -10,6 +10,7 @@ import torch
 from transformers import PreTrainedModel, StoppingCriteria, StoppingCriteriaList
 
 from noria.errors import NoriaError
+from noria.modeling.cache import appending_cache
 from noria.modeling.loader import runtime_of
 from noria.modeling.passes import too_long
 from noria.modeling.runtime import Stats
@@ -58,6 +59,8 @@ def answer(
     options: dict[str, Any] = {"max_new_tokens": limits[limit], "max_length": None}
     options |= {"num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False}
     options |= {"use_cache": True, "cache_implementation": None}
+    if (cache := appending_cache(model)) is not None:
+        options["cache"] = cache
     if (chunk := prefill_chunk(model, len(prompt))) < len(prompt):
         options["prefill_chunk_size"] = chunk
     if temperature is not None:

@@ -5,7 +5,7 @@ import itertools
 import os
 import warnings
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -24,6 +24,7 @@ _AMX_WEIGHTS = 2**22
 class Kernels:
     name: str
     multiply: Multiply
+    attend: Callable[..., torch.Tensor | None] | None = None  # see Native.attend
 
     def scratch_bytes(self, tile_bytes: int, largest_weights: int) -> int:
         """What a product needs beside memory that grows with its tokens."""
@@ -58,11 +59,12 @@ def kernels_named(name: str) -> Kernels:
         _warn("has no C kernels for this CPU")
         return fallback
     name = name or ("amx" if "amx" in usable and has_amx() else variants[-1])
-    multiply = native.NativeMultiply(library, variants[-1] if name == "amx" else name)
-    if not agrees_with_torch(multiply):
+    chosen = native.Native(library, variants[-1] if name == "amx" else name)
+    if not agrees_with_torch(chosen):
         _warn(f"found that its {name} kernels give wrong results here")
         return fallback
-    return Kernels(name, functools.partial(_with_amx, multiply) if name == "amx" else multiply)
+    multiply = functools.partial(_with_amx, chosen.multiply) if name == "amx" else chosen.multiply
+    return Kernels(name, multiply, chosen.attend)
 
 
 def has_amx() -> bool:
@@ -85,14 +87,20 @@ def _with_amx(
     return (multiply_narrow if pays else otherwise)(x, operand, bias, batches)
 
 
-def agrees_with_torch(multiply: Multiply) -> bool:
-    """Tries every path on small whole numbers, whose sums are exact in any order."""
+def agrees_with_torch(kernels: native.Native) -> bool:
+    """Tries every path. Sums of small whole numbers are exact in any order."""
     numbers = (torch.arange(2100, device="cpu") ** 2 // 3) % 5 - 2
     for dtype, summed, tokens in itertools.product(DTYPES, (False, True), (1, 21)):
         weights = numbers.view(30, 70).to(dtype)
         x = numbers[7 : 7 + tokens * (30 if summed else 70)].view(tokens, -1).to(dtype)
         case = x, Operand(30, 70, dtype, summed), None, [array("q", (weights.data_ptr(), 0, 30))]
-        if not torch.equal(multiply(*case), multiply_widened(*case)):
+        if not torch.equal(kernels.multiply(*case), multiply_widened(*case)):
+            return False
+    for dtype in DTYPES[1:]:
+        query, keys, values = numbers[:1568].view(1, 2, -1, 16).to(dtype).split([1, 24, 24], dim=2)
+        expected = ((query.float() @ keys.float().mT) / 8).softmax(-1) @ values.float()
+        out = kernels.attend(query, keys, values, None, 1 / 8)
+        if out is None or not (out.transpose(1, 2) - expected).abs().max() < 0.02:
             return False
     return True
 

@@ -15,6 +15,7 @@ VARIANTS = ("avx2", "avx512", "avx512_bf16", "neon")  # in the order of the C en
 
 _TYPE = {dtype: code for code, dtype in enumerate(DTYPES)}
 _WORKSPACE = 12  # the place of that field in the C struct
+_MAX_HEAD_WIDTH = 512
 _WEIGHTS_PER_THREAD = 2**15  # below this, waking a thread costs more than it saves
 
 
@@ -30,6 +31,8 @@ def load_library() -> ctypes.CDLL:
     library.noria_workspace_bytes.restype = ctypes.c_int64
     library.noria_multiply.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64]
     library.noria_multiply.restype = None
+    library.noria_attend.argtypes = [ctypes.c_void_p, ctypes.c_float]
+    library.noria_attend.restype = None
 
     # A pool of our own would spin against torch's between products.
     bundled = Path(torch.__file__).parent / "lib" / system.TORCH_LIBRARY
@@ -49,13 +52,13 @@ def threads_for(weights: int) -> int:
     return min(torch.get_num_threads(), weights // _WEIGHTS_PER_THREAD + 1)
 
 
-class NativeMultiply:
-    """The product in one instruction set."""
+class Native:
+    """The kernels in one instruction set."""
 
     def __init__(self, library: ctypes.CDLL, variant: str) -> None:
         self._library, self._variant = library, VARIANTS.index(variant)
 
-    def __call__(
+    def multiply(
         self,
         x: torch.Tensor,
         operand: Operand,
@@ -82,3 +85,45 @@ class NativeMultiply:
             self._library.noria_multiply(address, pieces.buffer_info()[0], len(pieces) // 3)
         del workspace
         return finish_sums(out, bias, x.dtype) if summed else out
+
+    def attend(
+        self,
+        query: torch.Tensor,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        mask: torch.Tensor | None,
+        scale: float,
+    ) -> torch.Tensor | None:
+        """Attention for one token per sequence, as [batch, 1, heads, width].
+
+        The inputs are [batch, heads, tokens, width]. None if the kernel does not cover them.
+        """
+        batch, heads, tokens, width = query.shape
+        _, kv_heads, context, _ = keys.shape
+        strides = query.stride(), keys.stride(), values.stride()
+        if not (
+            tokens == strides[0][3] == strides[1][3] == strides[2][3] == 1
+            and keys.shape == values.shape == (batch, kv_heads, context, width)
+            and query.dtype == keys.dtype == values.dtype
+            and query.dtype in DTYPES[1:]
+            and type(query) is type(keys) is type(values) is torch.Tensor
+            and width % 16 == heads % kv_heads == 0
+            and width <= _MAX_HEAD_WIDTH
+            and (mask is None or mask.dtype == torch.bool)
+        ):
+            return None
+        masking = 0, 0, 0, 0
+        if mask is not None:
+            mask = mask.expand(batch, heads, 1, context)
+            masking = mask.data_ptr(), mask.stride(0), mask.stride(1), mask.stride(3)
+        out = query.new_empty((batch, 1, heads, width))
+        attention = array("q", (
+            self._variant, threads_for(2 * batch * heads * context * width), _TYPE[query.dtype],
+            batch, heads, kv_heads, context, width,
+            query.data_ptr(), *strides[0][:3],
+            keys.data_ptr(), *strides[1][:3],
+            values.data_ptr(), *strides[2][:3],
+            *masking, out.data_ptr(),
+        ))  # fmt: skip
+        self._library.noria_attend(attention.buffer_info()[0], scale)
+        return out

@@ -1,5 +1,6 @@
 """Attention in fp32 for a bf16 or fp16 model, since most CPUs do it many times faster that way."""
 
+import functools
 import inspect
 import re
 from typing import Any
@@ -9,9 +10,10 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from noria.kernels.choice import has_amx
+from noria.kernels.choice import Kernels, choose_kernels
 
 NAME = "noria_sdpa"
+_EXTRAS = ("position_bias", "softcap")  # all else that transformers' own function acts on
 
 
 def widen_attention(model: PreTrainedModel, dtype: torch.dtype) -> None:
@@ -21,7 +23,7 @@ def widen_attention(model: PreTrainedModel, dtype: torch.dtype) -> None:
     classes = {type(module) for module in model.modules() if isinstance(module, PreTrainedModel)}
     if not all(map(_accepts_another_name, classes)):
         return
-    AttentionInterface.register(NAME, _attention)
+    AttentionInterface.register(NAME, functools.partial(_attention, choose_kernels()))
     AttentionMaskInterface.register(NAME, sdpa_mask)  # without this, masks silently vanish
     config._attn_implementation = {"": NAME} | {
         name: NAME
@@ -40,6 +42,7 @@ def _accepts_another_name(model_class: type) -> bool:
 
 
 def _attention(
+    kernels: Kernels,
     module: torch.nn.Module,
     query: torch.Tensor,
     key: torch.Tensor,
@@ -47,7 +50,15 @@ def _attention(
     attention_mask: torch.Tensor | None,
     **kwargs: Any,
 ) -> tuple[torch.Tensor, None]:
-    if query.shape[2] > 1 and query.dtype == torch.bfloat16 and has_amx():
+    if query.shape[2] == 1:
+        needs_gradient = query.requires_grad or key.requires_grad or value.requires_grad
+        plain = not kwargs.get("dropout") and all(kwargs.get(name) is None for name in _EXTRAS)
+        if kernels.attend and plain and not needs_gradient:
+            scale = kwargs.get("scaling")
+            scale = query.shape[3] ** -0.5 if scale is None else scale
+            if (out := kernels.attend(query, key, value, attention_mask, scale)) is not None:
+                return out, None
+    elif query.dtype == torch.bfloat16 and kernels.name == "amx":
         return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
     if attention_mask is not None and attention_mask.is_floating_point():
         attention_mask = attention_mask.float()

@@ -6,6 +6,10 @@ These are upper bounds for transformers' own layers, checked against peak RSS in
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from noria.sizes import round_up
+
+KV_STEP = 32  # a cache is given room, and takes it from resident tiles, this many tokens at a time
+
 
 @dataclass(frozen=True)
 class ModelShape:
@@ -39,7 +43,9 @@ class PassShape(NamedTuple):
 def kv_bytes(model: ModelShape, shape: PassShape) -> int:
     if not shape.cached:
         return 0
-    per_layer = shape.context * model.kv_width * model.item_bytes + 4 * model.state_width
+    per_layer = (
+        round_up(shape.context, KV_STEP) * model.kv_width * model.item_bytes + 4 * model.state_width
+    )
     return shape.batch * model.layers * per_layer
 
 

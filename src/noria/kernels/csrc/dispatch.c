@@ -54,16 +54,20 @@ static int in_pairs(const Product *p) {
            !p->summed && p->cols % 2 == 0;
 }
 
-static const Kernels *kernels_for(const Product *p) {
+static const Kernels *float_kernels(int64_t variant) {
 #if NORIA_ARM
-    (void)p;
+    (void)variant;
     return &noria_neon;
 #else
+    return variant == AVX2 ? &noria_avx2 : &noria_avx512;
+#endif
+}
+
+static const Kernels *kernels_for(const Product *p) {
 #if NORIA_X86_BF16
     if (in_pairs(p)) return &noria_avx512_bf16;
 #endif
-    return p->variant == AVX2 ? &noria_avx2 : &noria_avx512;
-#endif
+    return float_kernels(p->variant);
 }
 
 static int64_t depth_of(const Product *p) {
@@ -82,12 +86,21 @@ int64_t noria_workspace_bytes(const Product *p) {
 }
 
 /* Each call of `task` takes units of work until none is left, so any number of calls will do. */
+static void on_threads(int64_t threads, Task task, void *context) {
+    if (parallel_for && threads > 1)
+        parallel_for(0, threads, 1, task, context);
+    else
+        task(0, 1, context);
+}
+
 static void run(Task task, Job *job) {
     job->next = 0;
-    if (parallel_for && job->product->threads > 1)
-        parallel_for(0, job->product->threads, 1, task, job);
-    else
-        task(0, 1, job);
+    on_threads(job->product->threads, task, job);
+}
+
+void noria_attend(const Attention *attention, float scale) {
+    AttentionJob job = {attention, scale, 0};
+    on_threads(attention->threads, float_kernels(attention->variant)->attend, &job);
 }
 
 void noria_multiply(Product *p, const Piece *pieces, int64_t count) {

@@ -45,6 +45,12 @@ typedef struct {
     volatile int64_t next; /* the first unit of work that no thread has taken */
 } Job;
 
+typedef struct {
+    const Attention *attention;
+    float scale;
+    volatile int64_t next;
+} AttentionJob;
+
 /* Floats from one row of x to the next, for few tokens. Padded, or rows would share cache sets. */
 #define X_STRIDE(depth) (ROUND_UP(depth, 16) + 80)
 
@@ -57,6 +63,7 @@ typedef struct {
     void (*copy_x)(Job *);
     Task dot, axpy;       /* few tokens */
     Task pack_x, blocked; /* many */
+    Task attend;
 } Kernels;
 
 extern const Kernels noria_avx2, noria_avx512, noria_avx512_bf16, noria_neon;

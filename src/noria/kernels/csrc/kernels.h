@@ -12,4 +12,9 @@
 #include "few_tokens.h"
 #include "many_tokens.h"
 
-const Kernels KERNELS = {LANES, FEW_TOKENS, copy_x, dot, axpy, pack_x, blocked};
+#ifdef PAIRS
+const Kernels KERNELS = {LANES, FEW_TOKENS, copy_x, dot, axpy, pack_x, blocked, 0};
+#else
+#include "attend.h"
+const Kernels KERNELS = {LANES, FEW_TOKENS, copy_x, dot, axpy, pack_x, blocked, attend};
+#endif

@@ -48,6 +48,24 @@ typedef struct {
     int64_t packed;  /* 0 at first; set once x has been laid out in the workspace */
 } Product;
 
+/* Attention for one new token in each sequence, straight from a bf16 or fp16 cache, in fp32.
+ * Strides are in items. Within a head, each token's numbers are contiguous. */
+typedef struct {
+    const char *data;
+    int64_t batch_stride, head_stride, token_stride;
+} Heads;
+
+enum { MAX_HEAD_WIDTH = 512 };
+
+typedef struct {
+    int64_t variant, threads, type;
+    int64_t batch, heads, kv_heads, context;
+    int64_t width; /* of a head: a multiple of 16, at most MAX_HEAD_WIDTH */
+    Heads query, keys, values;
+    Heads mask; /* a byte for each cached token, 0 to hide it; data may be null */
+    char *out;  /* [batch, heads, width] */
+} Attention;
+
 /* The signature of torch_parallel_for, so that the work runs on torch's own threads. */
 typedef void (*Task)(int64_t begin, int64_t end, void *context);
 typedef int32_t (*ParallelFor)(int64_t begin, int64_t end, int64_t grain, Task, void *context);
@@ -56,5 +74,6 @@ EXPORT void noria_use_threads(ParallelFor parallel_for);
 EXPORT int64_t noria_supports(int64_t variant);
 EXPORT int64_t noria_workspace_bytes(const Product *product);
 EXPORT void noria_multiply(Product *product, const Piece *pieces, int64_t count);
+EXPORT void noria_attend(const Attention *attention, float scale);
 
 #endif

@@ -1,0 +1,36 @@
+"""Measures Noria, and prints each table as Markdown."""
+
+import argparse
+import shutil
+from pathlib import Path
+
+from benchmarks import ablation, curve, fits, least, machine, peak, reference
+
+TABLES = {m.__name__.split(".")[1]: m for m in (reference, fits, least, peak, ablation, curve)}
+
+parser = argparse.ArgumentParser(
+    prog="python -m benchmarks",
+    description=__doc__,
+    epilog="\n".join(f"{name:<10} {module.__doc__}" for name, module in TABLES.items()),
+    formatter_class=argparse.RawDescriptionHelpFormatter,
+)
+parser.add_argument("tables", nargs="*", help="which to measure (default: all)")
+parser.add_argument("--rounds", type=int, default=3)
+parser.add_argument(
+    "--disk", type=Path, default=Path(__file__).parent / ".work", help="a folder with 55 GB free"
+)
+parser.add_argument("--keep", action="store_true", help="keep the checkpoints for the next run")
+arguments = parser.parse_args()
+if unknown := set(arguments.tables) - set(TABLES):
+    parser.error(f"there is no table {', '.join(sorted(unknown))}")
+
+work = arguments.disk / "noria-benchmarks"
+work.mkdir(parents=True, exist_ok=True)
+try:
+    print(f"{machine.describe()}\n")
+    for name in arguments.tables or TABLES:
+        print(f"## {TABLES[name].__doc__}\n", flush=True)
+        TABLES[name].main(work, arguments.rounds)
+finally:
+    if not arguments.keep:
+        shutil.rmtree(work)

@@ -1,0 +1,57 @@
+"""Starts each contender in a fresh process."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+
+def _output(command: list[object], stdin: str = "") -> str:
+    done = subprocess.run([*map(str, command)], input=stdin, capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(f"{command} failed with {done.returncode}:\n{done.stderr[-3000:]}")
+    return done.stdout
+
+
+def worker(contender: str, model: Path, **job: object) -> dict[str, float]:
+    # Only the model's files are meant to be cold, and the last contender may have evicted these.
+    _output([sys.executable, "-c", "from transformers import AutoTokenizer, LlamaForCausalLM"])
+    job |= {"contender": contender, "model": model, "started": time.time()}
+    output = _output([sys.executable, "-m", "benchmarks.worker", json.dumps(job, default=str)])
+    return json.loads(output.splitlines()[-1])
+
+
+def noria(*arguments: object, stdin: str = "") -> dict[str, Any]:
+    return json.loads(_output([sys.executable, "-m", "noria", *arguments, "--json"], stdin))
+
+
+def llama_bench_path() -> str:
+    if not (path := shutil.which(os.environ.get("LLAMA_BENCH", "llama-bench"))):
+        raise SystemExit("Put llama.cpp's llama-bench on PATH, or its path in LLAMA_BENCH.")
+    return path
+
+
+def llama_bench(model: Path, prompt: int, tokens: int, warm_up: bool = False) -> list[float]:
+    """Seconds for the prompt, if there is one, then for all the tokens, if there are any."""
+    threads = psutil.cpu_count(logical=False)
+    command = [llama_bench_path(), "-m", model, "-p", prompt, "-n", tokens, "-t", threads]
+    command += ["-r", 1, "-o", "json", *([] if warm_up else ["--no-warmup"])]
+    return [test["avg_ns"] / 1e9 for test in json.loads(_output(command))]
+
+
+def llama_cpp(model: Path, prompt: int, tokens: int) -> dict[str, float]:
+    start = time.time()
+    llama_bench(model, 32, 0)
+    cold_seconds = time.time() - start
+    prompt_seconds, seconds = llama_bench(model, prompt, tokens)
+    return {
+        "cold_seconds": cold_seconds,
+        "prompt_seconds": prompt_seconds,
+        "token_seconds": seconds / tokens,
+    }

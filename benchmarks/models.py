@@ -1,0 +1,172 @@
+"""Checkpoints in real shapes: random weights for speed, sparse files for memory."""
+
+import json
+import math
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+from huggingface_hub import snapshot_download
+
+SMOL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
+
+# Layers, hidden size, feed-forward size, heads, KV heads, vocabulary: from the models' configs.
+SHAPES = {
+    "8b": (32, 4096, 14336, 32, 8, 128256),
+    "70b": (80, 8192, 28672, 64, 8, 128256),
+    "405b": (126, 16384, 53248, 128, 8, 128256),
+    "1.7b": (24, 2048, 8192, 32, 32, 49152),
+}
+TIED = {"1.7b"}
+
+
+def tensors(size: str) -> Iterator[tuple[str, str, tuple[int, ...]]]:
+    """Each tensor's name in transformers, its name in GGUF, and its shape."""
+    layers, hidden, wide, heads, kv_heads, vocabulary = SHAPES[size]
+    kv = hidden // heads * kv_heads
+    yield "model.embed_tokens.weight", "token_embd.weight", (vocabulary, hidden)
+    for layer in range(layers):
+        for name, gguf_name, shape in [
+            ("input_layernorm", "attn_norm", (hidden,)),
+            ("self_attn.q_proj", "attn_q", (hidden, hidden)),
+            ("self_attn.k_proj", "attn_k", (kv, hidden)),
+            ("self_attn.v_proj", "attn_v", (kv, hidden)),
+            ("self_attn.o_proj", "attn_output", (hidden, hidden)),
+            ("post_attention_layernorm", "ffn_norm", (hidden,)),
+            ("mlp.gate_proj", "ffn_gate", (wide, hidden)),
+            ("mlp.up_proj", "ffn_up", (wide, hidden)),
+            ("mlp.down_proj", "ffn_down", (hidden, wide)),
+        ]:
+            yield f"model.layers.{layer}.{name}.weight", f"blk.{layer}.{gguf_name}.weight", shape
+    yield "model.norm.weight", "output_norm.weight", (hidden,)
+    if size not in TIED:
+        yield "lm_head.weight", "output.weight", (vocabulary, hidden)
+
+
+def weight_bytes(size: str) -> int:
+    return sum(2 * math.prod(shape) for *_, shape in tensors(size))
+
+
+def prompt_flops(size: str, tokens: int) -> int:
+    """The layers' products for every token, and the head for the last. Attention is left out."""
+    inner = (shape for name, _, shape in tensors(size) if ".layers." in name and len(shape) == 2)
+    return 2 * (tokens * sum(map(math.prod, inner)) + SHAPES[size][1] * SHAPES[size][5])
+
+
+class RandomWeights:
+    """bf16 bit patterns of N(0, 0.02), as a pool of values shifted by a random amount each time."""
+
+    def __init__(self) -> None:
+        self._random = np.random.default_rng(0)
+        values = self._random.standard_normal(2**25, dtype=np.float32) * np.float32(0.02)
+        self._pool = (values.view(np.uint32) >> 16).astype(np.uint16)
+
+    def __call__(self, shape: tuple[int, ...]) -> np.ndarray:
+        if len(shape) == 1:
+            return np.full(shape, 0x3F80, dtype=np.uint16)  # ones, for norms
+        return np.resize(np.roll(self._pool, self._random.integers(len(self._pool))), shape)
+
+
+def once(path: Path, nbytes: int, make: Callable[[], object]) -> Path:
+    """Makes `path` unless an earlier run finished doing so."""
+    done = path.with_name(path.name + ".done")
+    if not (done.exists() and path.exists()):
+        if shutil.disk_usage(path.parent).free < nbytes + 2**30:
+            raise SystemExit(f"{path} needs {nbytes / 1e9:.0f} GB of free disk.")
+        make()
+        done.touch()
+    return path
+
+
+def checkpoint(work: Path, size: str, sparse: bool = False) -> Path:
+    folder = work / f"llama-{size}{'-sparse' * sparse}"
+    nbytes = 0 if sparse else weight_bytes(size)
+    return once(folder, nbytes, lambda: _write_checkpoint(folder, size, sparse))
+
+
+def _write_checkpoint(folder: Path, size: str, sparse: bool) -> None:
+    folder.mkdir(exist_ok=True)
+    layers, hidden, wide, heads, kv_heads, vocabulary = SHAPES[size]
+    config = {
+        "architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "bfloat16",
+        "num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": wide,
+        "num_attention_heads": heads, "num_key_value_heads": kv_heads, "vocab_size": vocabulary,
+        "max_position_embeddings": 8192, "tie_word_embeddings": size in TIED,
+    }  # fmt: skip
+    (folder / "config.json").write_text(json.dumps(config))
+    tokenizer = Path(snapshot_download(SMOL, allow_patterns=TOKENIZER_FILES))
+    for name in TOKENIZER_FILES:
+        shutil.copyfile(tokenizer / name, folder / name)
+
+    shards: list[dict[str, tuple[int, ...]]] = [{}]
+    for name, _, shape in tensors(size):
+        if sum(map(math.prod, shards[-1].values())) > 2**30:
+            shards.append({})
+        shards[-1][name] = shape
+    weights, homes = RandomWeights(), {}
+    for number, shard in enumerate(shards, 1):
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        homes |= dict.fromkeys(shard, file)
+        header, end = {"__metadata__": {"format": "pt"}}, 0
+        for name, shape in shard.items():
+            start, end = end, end + 2 * math.prod(shape)
+            header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
+        text = json.dumps(header).encode()
+        text += b" " * (-len(text) % 8)
+        with (folder / file).open("wb") as out:
+            out.write(len(text).to_bytes(8, "little") + text)
+            for shape in () if sparse else shard.values():
+                out.write(weights(shape).data)
+            out.truncate(8 + len(text) + end)
+    index = {"metadata": {"total_size": weight_bytes(size)}, "weight_map": homes}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+def gguf_file(work: Path, size: str) -> Path:
+    path = work / f"llama-{size}.gguf"
+    return once(path, weight_bytes(size), lambda: _write_gguf(path, size))
+
+
+def _write_gguf(path: Path, size: str) -> None:
+    import gguf
+
+    layers, hidden, wide, heads, kv_heads, vocabulary = SHAPES[size]
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_block_count(layers)
+    writer.add_context_length(8192)
+    writer.add_embedding_length(hidden)
+    writer.add_feed_forward_length(wide)
+    writer.add_head_count(heads)
+    writer.add_head_count_kv(kv_heads)
+    writer.add_layer_norm_rms_eps(1e-6)
+    writer.add_rope_dimension_count(hidden // heads)
+    writer.add_vocab_size(vocabulary)
+    writer.add_tokenizer_model("no_vocab")
+    for _, name, shape in tensors(size):
+        if len(shape) == 1:  # llama.cpp wants norms in fp32
+            writer.add_tensor_info(name, shape, np.dtype(np.float32), 4 * shape[0])
+        else:
+            kind = gguf.GGMLQuantizationType.BF16
+            writer.add_tensor_info(name, shape, np.dtype(np.uint16), 2 * math.prod(shape), kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    weights = RandomWeights()
+    for *_, shape in tensors(size):
+        writer.write_tensor_data(np.ones(shape, np.float32) if len(shape) == 1 else weights(shape))
+    writer.close()
+
+
+def smol_folder() -> Path:
+    return Path(snapshot_download(SMOL, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+
+
+def text_of(folder: Path, tokens: int) -> str:
+    """Varied text of that many tokens."""
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    text = " ".join((Path(__file__).parent.parent / "LICENSE").read_text().split() * 3)
+    return tokenizer.decode(tokenizer.encode(text).ids[:tokens])

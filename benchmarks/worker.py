@@ -1,0 +1,96 @@
+"""One Python contender in a process of its own. Takes a JSON job, and prints a JSON result."""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+
+def load_noria(job):
+    """As the command does, with the budget on the whole process."""
+    from dataclasses import replace
+
+    from noria.cli.shared import start
+
+    options = start(job["memory"], None, "auto", None, None, False)
+    import numpy as np
+
+    from noria.modeling.loader import load_model
+    from noria.planning.tiles import small_first, spread
+
+    orders = {
+        "small first": small_first,
+        "whole layers": lambda sizes: np.arange(len(sizes)),
+        "balanced": lambda sizes: np.argsort(spread(len(sizes))),
+        "FFN first": lambda sizes: np.lexsort((spread(len(sizes)), sizes != np.median(sizes))),
+    }
+    order = orders[job.get("order", "small first")]
+    return load_model(
+        job["model"], replace(options, order=order, prefetch=job.get("prefetch", True))
+    )
+
+
+def load_accelerate(job):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model = AutoModelForCausalLM.from_pretrained(
+        job["model"],
+        device_map="auto",
+        max_memory={"cpu": job["memory"]},
+        offload_folder=job["scratch"],
+    )
+    model.tokenizer = AutoTokenizer.from_pretrained(job["model"])
+    return model
+
+
+def load_airllm(job):
+    from airllm import AutoModel
+
+    return AutoModel.from_pretrained(
+        job["model"], device="cpu", layer_shards_saving_path=job["scratch"]
+    )
+
+
+def proc(file, field):
+    return int(Path("/proc/self", file).read_text().split(f"\n{field}:")[1].split()[0])
+
+
+def main(job):
+    model = globals()[f"load_{job['contender']}"](job)
+    if job.get("load_only"):
+        return {}
+    import torch
+
+    tokens = torch.randint(40000, (1, 1024), generator=torch.Generator().manual_seed(0))
+
+    def timed(ids, cache=None):
+        start = time.perf_counter()
+        out = model(input_ids=ids, cache=cache, use_cache=True, logits_to_keep=1)
+        assert out.logits.isfinite().all()
+        return time.perf_counter() - start, out.cache
+
+    result = {}
+    with torch.no_grad():
+        _, cache = timed(tokens[:, :32])
+        result["cold_seconds"] = time.time() - job["started"]
+        timed(tokens[:, 32:33], cache)
+        count, before = job["tokens"], proc("io", "read_bytes")
+        seconds = sum(timed(tokens[:, 33 + i : 34 + i], cache)[0] for i in range(count))
+        result["token_seconds"] = seconds / count
+        result["token_bytes"] = (proc("io", "read_bytes") - before) / count
+        if job["contender"] == "noria":
+            result["resident_bytes"] = model._noria.stats().resident_bytes
+        if job.get("sixteen"):  # alternating, so that both meet the same disk
+            times = [timed(tokens[:, 100 : 100 + n], cache)[0] for n in (16, 1) * 4]
+            result["sixteen_ratio"] = sum(times[::2]) / sum(times[1::2])
+        del cache
+        if job.get("prompt"):
+            result["prompt_seconds"], _ = timed(tokens[:, 512 : 512 + job["prompt"]])
+    return result | {
+        "peak_bytes": 1024 * proc("status", "VmHWM"),
+        "written_bytes": proc("io", "write_bytes"),
+    }
+
+
+if __name__ == "__main__":
+    print("\n" + json.dumps(main(json.loads(sys.argv[1]))))

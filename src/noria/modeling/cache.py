@@ -1,0 +1,44 @@
+"""A KV cache that appends in place. transformers' own copies the whole history for every token."""
+
+from typing import Any
+
+import torch
+from transformers import Cache, DynamicCache, DynamicLayer, PreTrainedModel
+
+from noria.planning.footprint import KV_STEP
+from noria.sizes import round_up
+
+
+def appending_cache(model: PreTrainedModel) -> Cache | None:
+    """For one sequence that is only ever added to. None if the model needs another kind of cache."""
+    if not model._supports_default_dynamic_cache():  # type: ignore[operator]
+        return None
+    cache = DynamicCache(config=model.config.get_text_config(decoder=True))
+    if not cache.layers or any(type(layer) is not DynamicLayer for layer in cache.layers):
+        return None
+    cache.layers = [_AppendingLayer() for _ in cache.layers]
+    return cache
+
+
+class _AppendingLayer(DynamicLayer):
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        start = self.get_seq_length()
+        end = start + key_states.shape[-2]
+        if not self.is_initialized:
+            self.lazy_initialization(key_states, value_states)
+        if start == 0 or end > self._keys.shape[-2]:
+            self._keys: torch.Tensor = _grown(self.keys, key_states, start, end)
+            self._values: torch.Tensor = _grown(self.values, value_states, start, end)
+        self._keys[..., start:end, :] = key_states
+        self._values[..., start:end, :] = value_states
+        self.keys, self.values = self._keys[..., :end, :], self._values[..., :end, :]
+        return self.keys, self.values
+
+
+def _grown(old: Any, new: torch.Tensor, start: int, end: int) -> torch.Tensor:
+    buffer = new.new_empty(*new.shape[:-2], round_up(end, KV_STEP), new.shape[-1])
+    if start:
+        buffer[..., :start, :] = old
+    return buffer
