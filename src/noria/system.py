@@ -137,6 +137,9 @@ def address_of(memory: mmap.mmap) -> int:
 
 
 def process_memory() -> int:
+    if sys.platform == "linux":  # this is asked between products, and psutil is slower
+        with io.FileIO("/proc/self/statm") as file:
+            return int(file.read(128).split()[1]) * mmap.PAGESIZE
     return int(psutil.Process().memory_info().rss)
 
 

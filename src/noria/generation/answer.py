@@ -58,7 +58,9 @@ def answer(
 
     options: dict[str, Any] = {"max_new_tokens": limits[limit], "max_length": None}
     options |= {"num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False}
-    options |= {"use_cache": True, "cache_implementation": None}
+    options |= {"cache_implementation": None}
+    if hasattr(model.config.get_text_config(), "use_cache"):
+        options["use_cache"] = True  # checkpoints often keep the False that they were trained with
     if (cache := appending_cache(model)) is not None:
         options["cache"] = cache
     if (chunk := prefill_chunk(model, len(prompt))) < len(prompt):

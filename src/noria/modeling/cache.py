@@ -1,5 +1,6 @@
 """A KV cache that appends in place. transformers' own copies the whole history for every token."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ from noria.sizes import round_up
 
 def appending_cache(model: PreTrainedModel) -> Cache | None:
     """For one sequence that is only ever added to. None if the model needs another kind of cache."""
-    if not model._supports_default_dynamic_cache():  # type: ignore[operator]
+    takes_cache = "cache" in inspect.signature(model.forward).parameters
+    if not (takes_cache and model._supports_default_dynamic_cache()):  # type: ignore[operator]
         return None
     cache = DynamicCache(config=model.config.get_text_config(decoder=True))
     if not cache.layers or any(type(layer) is not DynamicLayer for layer in cache.layers):

@@ -12,7 +12,7 @@ from noria.planning.budget import Budget, streaming_overhead
 from noria.sizes import KIB, MIB
 
 _MODULE_BYTES = 4 * KIB  # Python's objects for one module and its tensors
-_SLACK_BYTES = 3 * MIB  # threads' stacks and heaps, small temporaries
+_SLACK_BYTES = 2 * MIB  # threads' stacks and heaps, small temporaries
 # What a process adds between loading and its first tokens: pages of torch's code, the heap that
 # glibc keeps, the chat template's engine.
 _WARM_UP_BYTES = 44 * MIB

@@ -3,6 +3,7 @@
 A pair of hooks would not do: torch skips the closing one on Ctrl-C.
 """
 
+import functools
 import inspect
 import weakref
 from typing import Any
@@ -22,6 +23,19 @@ def watch_passes(model: PreTrainedModel, runtime: Runtime) -> None:
     for name, module in model.named_modules():
         if isinstance(module, PreTrainedModel) and tokens in module.modules():
             module.forward = _Forward(module, name, runtime)  # type: ignore[method-assign]
+    if not hasattr(model, "_reorder_cache"):
+        vars(model)["_reorder_cache"] = functools.partial(_reorder_cache, runtime)
+
+
+def _reorder_cache(runtime: Runtime, cache: Cache, beams: torch.LongTensor) -> Cache:
+    """Beam search replaces the whole cache between passes, which could double the heap."""
+    if type(cache).reorder_cache is not Cache.reorder_cache:
+        cache.reorder_cache(beams)
+        return cache
+    for layer in cache.layers:
+        layer.reorder_cache(beams)
+        runtime.heap.tidy()
+    return cache
 
 
 class _Forward:

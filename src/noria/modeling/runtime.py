@@ -12,20 +12,19 @@ from typing import TypeVar
 
 import torch
 
-from noria import system
 from noria.errors import NoriaError
 from noria.kernels.choice import Kernels
 from noria.kernels.product import Operand
+from noria.modeling.heap import Heap, TidyBeforeOperators
 from noria.planning.budget import Budget
-from noria.planning.footprint import PassShape, activation_bytes, kv_bytes
-from noria.sizes import KIB, MIB, format_size
+from noria.planning.footprint import PassShape, kv_bytes
+from noria.sizes import KIB, format_size
 from noria.streaming.store import TileStore
 from noria.streaming.trace import Trace
 
 T = TypeVar("T")
 
 _FREE_COPY_BYTES = 256 * KIB  # the budget's slack covers these
-_TRIM_BYTES = 4 * MIB
 
 
 @dataclass(frozen=True)
@@ -53,6 +52,7 @@ class Runtime:
     ) -> None:
         self.store, self.budget, self.kernels = store, budget, kernels
         self.lock = threading.RLock()
+        self.heap = Heap()
         self.in_pass = False
         self.pass_started: float | None = None
         self.dtypes: list[torch.dtype] = [getattr(torch, m.dtype) for m in store.tiling.matrices]
@@ -79,8 +79,10 @@ class Runtime:
 
     def close(self) -> None:
         with self.lock:
+            if self.in_pass:  # of this very thread, which is still using the memory
+                raise NoriaError("A model cannot be closed from inside one of its own passes.")
             self._release()
-        system.trim_heap()
+        self.heap.trim()
 
     def check_usable(self) -> None:
         if not self._release.alive:
@@ -105,14 +107,19 @@ class Runtime:
         placement = self.budget.place(
             needs, f"a pass over {rows}{shape.tokens} tokens at a context of {shape.context}"
         )
-        if needs < self._needs - _TRIM_BYTES or placement != store.placement:
-            system.trim_heap()  # what earlier passes and their caches freed is about to be reused
+        if placement != store.placement:
+            self.heap.trim()  # tiles may be about to take the room of what earlier passes freed
+        self.heap.allow(self.budget.heap_allowance(shape, needs, placement), needs)
         store.place(placement)
         self._needs, start, finished = needs, time.perf_counter(), None
         try:
             self.in_pass, self.pass_started = True, start
             store.begin_pass(kind)
-            result = forward()
+            if self.heap.tight and shape.tokens > 1 and self.budget.is_large(shape):
+                with TidyBeforeOperators(self.heap):
+                    result = forward()
+            else:
+                result = forward()
             finished = kind
         finally:
             self.in_pass, self.pass_started = False, None
@@ -124,8 +131,8 @@ class Runtime:
         self._passes += 1
         if self._trace:
             self._trace.span("pass", f"pass {self._passes}", start, **shape._asdict())
-        if shape.tokens > 1 and activation_bytes(self.budget.model, shape) > _TRIM_BYTES:
-            system.trim_heap()
+        if self.heap.tight:
+            self.heap.tidy()
         return result
 
     def multiply(
@@ -139,6 +146,8 @@ class Runtime:
         """x with the `operand.rows` stored rows from `first_row` on."""
         with self.lock:
             if self.in_pass:  # the path of every token, so no context manager
+                if self.heap.tight:
+                    self.heap.tidy()
                 pieces = self.store.pieces(matrix, first_row, operand.rows)
                 return self.kernels.multiply(x.contiguous(), operand, bias, pieces)
             tokens = x.numel() // x.shape[-1]

@@ -34,7 +34,13 @@ def model_shape(
     head_dim = max(
         number("head_dim") or hidden // heads, number("qk_head_dim"), number("v_head_dim")
     )
-    kv_heads = heads if number("kv_lora_rank") else number("num_key_value_heads") or heads
+    kv_heads = heads
+    if getattr(config, "multi_query", False) and not getattr(config, "new_decoder_architecture", 0):
+        kv_heads = 1
+    elif not number("kv_lora_rank") and any(
+        hasattr(m, "num_key_value_groups") for m in model.modules()
+    ):
+        kv_heads = number("num_key_value_heads") or heads
     head = getattr(model.get_output_embeddings(), "weight", None)
     sides = [
         max(m.rows, m.cols)

@@ -236,6 +236,11 @@ def _numpy(weight: StreamedWeight, *_: Any, **__: Any) -> Any:
     return values
 
 
+def _no_storage(weight: StreamedWeight, *_: Any, **__: Any) -> NoReturn:
+    """These would follow a null pointer."""
+    _refuse(weight, "There is no storage behind")
+
+
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     torch.nn.functional.linear: _linear,
     torch.addmm: _conv1d,
@@ -249,7 +254,13 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     Tensor.numpy: _numpy,
     Tensor.__array__: _numpy,
     Tensor.tolist: lambda weight: _whole(weight, "tolist").tolist(),
-    Tensor.untyped_storage: lambda weight: _refuse(weight, "There is no storage behind"),
+    Tensor.untyped_storage: _no_storage,
+    Tensor.storage: _no_storage,
+    Tensor.apply_: _no_storage,
+    Tensor.map_: _no_storage,
+    Tensor.map2_: _no_storage,
+    Tensor.share_memory_: _no_storage,
+    Tensor.__dlpack__: _no_storage,
 }
 
 _OPERATORS: dict[Any, Callable[..., Any]] = {

@@ -63,7 +63,23 @@ class Budget:
     loading: int = 0  # the peak while loading, before any tile is read
 
     def needs(self, shape: PassShape) -> int:
-        return kv_bytes(self.model, shape) + activation_bytes(self.model, shape)
+        return (
+            kv_bytes(self.model, shape) + activation_bytes(self.model, shape) + self._freed(shape)
+        )
+
+    def _freed(self, shape: PassShape) -> int:
+        """Room for freed blocks that the heap still holds. The command's large ones go at once."""
+        share = activation_bytes(self.model, shape) // 4
+        return MIB + (min(share, 8 * MIB) if self.whole_process else share)
+
+    def is_large(self, shape: PassShape) -> bool:
+        """Whether its temporaries are more than the slack in `fixed` would cover."""
+        return activation_bytes(self.model, shape) > (32 if self.whole_process else 1) * MIB
+
+    def heap_allowance(self, shape: PassShape, needs: int, placement: Placement) -> int:
+        """How far the heap may grow before it is trimmed. Memory that nothing uses counts too."""
+        used = placement.ring_bytes + self.tiling.arena_bytes(placement.resident_tiles)
+        return self._freed(shape) + self.total - self.fixed - needs - used
 
     def short_needs(self, context: int = SHORT_CONTEXT) -> int:
         """For a prompt taken in short parts, and decoding, up to `context` tokens."""

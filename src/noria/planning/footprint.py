@@ -54,8 +54,8 @@ def activation_bytes(model: ModelShape, shape: PassShape) -> int:
     item, tokens = model.item_bytes, shape.batch * shape.tokens
     stream = tokens * model.hidden * 4 * item  # embeddings, residual, input and output of a block
     norm = tokens * model.hidden * 12
-    # Gate, up, their product and one temporary; or one of them beside its fp32 copy in a kernel.
-    feed_forward = tokens * model.widest * (4 * item + 1)
+    # An activation function written out in Python, as GPT-2's is, has the most copies alive.
+    feed_forward = tokens * model.widest * 5 * item
     scan = (tokens + 256 * shape.batch * (shape.tokens > 1)) * model.scan_width * 4
     layer = max(norm, feed_forward, _attention_bytes(model, shape), scan + feed_forward)
 

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from noria.errors import NoriaError
 
+_START = '{"traceEvents": ['
+
 
 class Trace:
     """Written as it goes, so that a long run's trace takes no memory."""
@@ -18,10 +20,14 @@ class Trace:
         self._tracks: dict[int, int] = {}
         self._error: OSError | None = None
         try:
+            if path.is_file():
+                with path.open("rb") as old:
+                    if old.read(len(_START)) not in (b"", _START.encode()):
+                        raise NoriaError(f"{path} exists and is not a trace. Choose another name.")
             self._file = path.open("w", encoding="utf-8")
         except OSError as error:
             raise self._failure(error) from None
-        self._file.write('{"traceEvents": [\n')
+        self._file.write(_START + "\n")
         self._file.write('{"ph": "M", "pid": 1, "name": "process_name", "args": {"name": "noria"}}')
 
     def span(self, category: str, name: str, start: float, **details: object) -> None:

@@ -1,0 +1,158 @@
+"""The real hub client, against a small hub on loopback."""
+
+import hashlib
+import json
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+from urllib.parse import unquote, urlparse
+
+import pytest
+import torch
+from huggingface_hub import constants
+from safetensors.torch import load_file
+
+import noria
+from noria import NoriaError
+from tests.checkpoints import assert_same_logits, edit_json
+
+REPO, COMMIT = "test/tiny", "a" * 40
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path, state = unquote(urlparse(self.path).path), self.server.state
+        files = {file.name: file.read_bytes() for file in state.folder.iterdir()}
+        if state.error or REPO not in path:
+            return self.reply(404, b"", {"X-Error-Code": state.error or "RepoNotFound"})
+        if "/tree/" in path:
+            tree = [
+                {
+                    "type": "file",
+                    "path": name,
+                    "size": len(data),
+                    "oid": hashlib.sha1(data).hexdigest(),
+                }
+                for name, data in files.items()
+            ]
+            return self.reply(200, json.dumps(tree).encode())
+        if path.startswith("/api/"):
+            return self.reply(200, json.dumps({"id": REPO, "sha": COMMIT}).encode())
+        name = path.rpartition("/")[2]
+        data, status = files[name], 200
+        headers = {"ETag": hashlib.sha1(data).hexdigest(), "X-Repo-Commit": COMMIT}
+        if wanted := self.headers["Range"]:
+            first, last = map(int, wanted.removeprefix("bytes=").split("-"))
+            data, status = data[first : last + 1], 206
+        if self.command == "GET":
+            state.sent[name] = state.sent.get(name, 0) + len(data)
+        return self.reply(status, data, headers)
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body, headers=()):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **dict(headers)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(copy, tmp_path, monkeypatch):
+    torch.save(load_file(copy / "model.safetensors"), copy / "pytorch_model.bin")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.state = SimpleNamespace(folder=copy, sent={}, error=None)
+        url = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(
+            constants,
+            "HUGGINGFACE_CO_URL_TEMPLATE",
+            url + "/{repo_id}/resolve/{revision}/{filename}",
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server.state
+        server.shutdown()
+
+
+def weights_sent(hub):
+    return sum(n for name, n in hub.sent.items() if name.endswith((".safetensors", ".bin")))
+
+
+def test_only_one_weight_format_is_fetched_and_then_it_loads_offline(hub, reference, monkeypatch):
+    model = noria.load(REPO)
+    assert_same_logits(model, reference)
+    assert model.tokenizer is not None and model.name_or_path == REPO
+    assert "pytorch_model.bin" not in hub.sent
+    hub.sent.clear()
+    assert noria.plan(REPO).download_bytes == 0
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_same_logits(noria.load(REPO), reference)
+    assert not hub.sent
+
+
+def test_plan_reads_the_config_and_the_header_alone(hub):
+    plan, size = noria.plan(REPO), (hub.folder / "model.safetensors").stat().st_size
+    assert hub.sent.keys() == {"config.json", "model.safetensors"}
+    assert weights_sent(hub) < 20_000
+    assert size < plan.download_bytes < 1.05 * size
+    assert plan.model_bytes == sum(
+        t.nbytes for t in load_file(hub.folder / "model.safetensors").values()
+    )
+
+
+def test_a_repository_with_only_a_bin_file(hub, reference):
+    (hub.folder / "model.safetensors").unlink()
+    assert noria.plan(REPO).parameters == reference.num_parameters()
+    assert weights_sent(hub) < (hub.folder / "pytorch_model.bin").stat().st_size / 3
+    assert_same_logits(noria.load(REPO), reference)
+
+
+@pytest.mark.parametrize(
+    ("change", "arguments", "message"),
+    [
+        ({"model_type": "novel"}, {}, "novel"),
+        ({"num_key_value_heads": 4}, {}, "k_proj"),
+        ({"num_hidden_layers": 4}, {}, "lacks model.layers.3"),
+        ({}, {"memory": "1MiB"}, "too small"),
+    ],
+)
+def test_refusals_come_before_the_download(hub, change, arguments, message):
+    edit_json(hub.folder / "config.json", **change)
+    with pytest.raises(NoriaError, match=message):
+        noria.load(REPO, **arguments)
+    assert weights_sent(hub) < 20_000
+
+
+def test_free_disk_is_checked_first(hub, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=100_000))
+    with pytest.raises(NoriaError, match=r"needs 3\.\d+ MiB of disk.*HF_HUB_CACHE"):
+        noria.load(REPO)
+    assert weights_sent(hub) < 20_000
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        ("RepoNotFound", "no such model"),
+        ("GatedRepo", "is gated"),
+        ("RevisionNotFound", "no such revision"),
+    ],
+)
+def test_the_hubs_refusals_are_explained(hub, error, message):
+    hub.error = error
+    with pytest.raises(NoriaError, match=message):
+        noria.load(REPO)
+
+
+def test_offline_without_a_cached_copy(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(NoriaError, match="cannot be reached"):
+        noria.load(REPO)

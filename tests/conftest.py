@@ -1,0 +1,31 @@
+import shutil
+
+import pytest
+from hypothesis import settings
+
+from tests.checkpoints import in_memory, streamed, write_checkpoint, write_tokenizer
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """A tiny fp32 checkpoint with a tokenizer. Tests must not change it."""
+    return write_tokenizer(write_checkpoint(tmp_path_factory.mktemp("llama")))
+
+
+@pytest.fixture(scope="session")
+def reference(llama):
+    return in_memory(llama)
+
+
+@pytest.fixture
+def copy(llama, tmp_path):
+    """The same checkpoint, to change at will."""
+    return shutil.copytree(llama, tmp_path / "copy")
+
+
+@pytest.fixture
+def model(llama):
+    return streamed(llama)
