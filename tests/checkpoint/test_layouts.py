@@ -12,7 +12,13 @@ from safetensors.torch import load_file
 import noria
 from noria import NoriaError
 from tests.checkpoints import (
-    assert_same_logits, edit_json, edit_tensors, in_memory, random_model, streamed, write_checkpoint,
+    assert_same_logits,
+    edit_json,
+    edit_tensors,
+    in_memory,
+    random_model,
+    streamed,
+    write_checkpoint,
 )  # fmt: skip
 
 INDEX = "model.safetensors.index.json"

@@ -10,7 +10,7 @@ import torch
 
 import noria
 from noria import NoriaError
-from tests.checkpoints import assert_same_logits, in_memory, streamed, token_ids, write_checkpoint
+from tests.checkpoints import assert_same_logits, in_memory, token_ids, write_checkpoint
 
 MIB = 2**20
 WIDE = {

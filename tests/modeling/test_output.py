@@ -6,7 +6,12 @@ import transformers
 
 import noria
 from tests.checkpoints import (
-    assert_same_logits, in_memory, prefill_and_decode, streamed, token_ids, write_checkpoint,
+    assert_same_logits,
+    in_memory,
+    prefill_and_decode,
+    streamed,
+    token_ids,
+    write_checkpoint,
 )  # fmt: skip
 
 FAMILIES = {

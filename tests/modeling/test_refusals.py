@@ -7,7 +7,12 @@ import noria
 from noria import NoriaError
 from noria.system import Handle
 from tests.checkpoints import (
-    assert_same_logits, edit_json, edit_tensors, streamed, token_ids, write_checkpoint,
+    assert_same_logits,
+    edit_json,
+    edit_tensors,
+    streamed,
+    token_ids,
+    write_checkpoint,
 )  # fmt: skip
 
 CODE = """

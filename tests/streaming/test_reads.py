@@ -56,7 +56,7 @@ def test_direct_reads_refused(llama, reference, monkeypatch, when):
 @pytest.mark.skipif(sys.platform == "win32", reason="no such signals")
 def test_signals_during_reads(model, reference):
     stop, old = threading.Event(), signal.signal(signal.SIGUSR1, lambda *_: None)
-    targets = [t for t in threading.enumerate() if t.name.startswith("noria-reader")][-4:]
+    targets = [t for t in threading.enumerate() if t.name.startswith("noria-reader")][-8:]
 
     def interrupt():
         while not stop.wait(0.0002):

@@ -14,7 +14,7 @@ SHORT_PROMPT, SHORT_CONTEXT = 32, 128
 # Two runs of one command differ by a few MB, and the least budget that we name must work again.
 PROCESS_JITTER = 8 * MIB
 
-LEAST_RING_TILES, USEFUL_RING_TILES, MOST_RING_TILES = 2, 6, 16
+LEAST_RING_TILES, USEFUL_RING_TILES, MOST_RING_TILES = 2, 6, 24
 
 
 class Placement(NamedTuple):

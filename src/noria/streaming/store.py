@@ -19,7 +19,7 @@ from noria.streaming.schedule import Schedule
 from noria.streaming.trace import Trace
 from noria.system import ALIGNMENT
 
-READER_THREADS = 4
+READER_THREADS = 8
 
 
 class TileStore:

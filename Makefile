@@ -1,0 +1,34 @@
+PYTHON ?= python3
+# The version that Noria is developed on. On Linux, PyPI's build brings gigabytes of CUDA; for the
+# CPU build, point PIP_EXTRA_INDEX_URL at the index that pytorch.org names for it.
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+
+.PHONY: demo test lint bench install
+
+demo: install
+	$(BIN)/noria run HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?" --memory 600MiB --max-tokens 100
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/mypy --platform darwin --follow-imports silent src/noria/system.py
+	$(BIN)/mypy --platform win32 --follow-imports silent src/noria/system.py
+	$(BIN)/lint-imports
+
+bench: install
+	$(BIN)/pip install --quiet -e ".[benchmarks]"
+	$(BIN)/python -m benchmarks $(TABLES)
+
+install: .venv/installed
+
+# Installing also builds the C kernels, so a change to them installs again.
+.venv/installed: pyproject.toml setup.py $(wildcard src/noria/kernels/csrc/*)
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "$(TORCH)"
+	$(BIN)/pip install --quiet -e ".[dev]"
+	touch $@
