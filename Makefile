@@ -3,11 +3,15 @@ PYTHON ?= python3
 # CPU build, point PIP_EXTRA_INDEX_URL at the index that pytorch.org names for it.
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+DEMO := HuggingFaceTB/SmolLM2-135M-Instruct
 
 .PHONY: demo test lint bench install
 
+# The budget is 64 MiB above the least, which depends on the build of torch. So most of it streams.
 demo: install
-	$(BIN)/noria run HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?" --memory 600MiB --max-tokens 100
+	plan=$$($(BIN)/noria plan $(DEMO) --json) && \
+	memory=$$($(BIN)/python -c "print($$plan['min_memory'] // 2**20 + 64)")MiB && set -x && \
+	$(BIN)/noria run $(DEMO) "Why is the sky blue?" --memory $$memory --max-tokens 200
 
 test: install
 	$(BIN)/pytest

@@ -31,25 +31,32 @@ def noria(*arguments: object, stdin: str = "") -> dict[str, Any]:
     return json.loads(_output([sys.executable, "-m", "noria", *arguments, "--json"], stdin))
 
 
-def llama_bench_path() -> str:
-    if not (path := shutil.which(os.environ.get("LLAMA_BENCH", "llama-bench"))):
-        raise SystemExit("Put llama.cpp's llama-bench on PATH, or its path in LLAMA_BENCH.")
-    return path
+def llama_builds() -> dict[str, str]:
+    """Each build's name and llama-bench, from LLAMA_BENCH="name=path,name=path" or from PATH."""
+    builds = {}
+    for entry in os.environ.get("LLAMA_BENCH", "llama-bench").split(","):
+        name, _, program = entry.rpartition("=")
+        if not (path := shutil.which(program)):
+            raise SystemExit(f"Cannot find {program}. Put llama-bench on PATH, or in LLAMA_BENCH.")
+        builds[f"llama.cpp, {name}" if name else "llama.cpp"] = path
+    return builds
 
 
-def llama_bench(model: Path, prompt: int, tokens: int, warm_up: bool = False) -> list[float]:
+def llama_bench(
+    program: str, model: Path, prompt: int, tokens: int, warm_up: bool = False
+) -> list[float]:
     """Seconds for the prompt, if there is one, then for all the tokens, if there are any."""
     threads = psutil.cpu_count(logical=False)
-    command = [llama_bench_path(), "-m", model, "-p", prompt, "-n", tokens, "-t", threads]
+    command = [program, "-m", model, "-p", prompt, "-n", tokens, "-t", threads]
     command += ["-r", 1, "-o", "json", *([] if warm_up else ["--no-warmup"])]
     return [test["avg_ns"] / 1e9 for test in json.loads(_output(command))]
 
 
-def llama_cpp(model: Path, prompt: int, tokens: int) -> dict[str, float]:
+def llama_cpp(program: str, model: Path, prompt: int, tokens: int) -> dict[str, float]:
     start = time.time()
-    llama_bench(model, 32, 0)
+    llama_bench(program, model, 32, 0)
     cold_seconds = time.time() - start
-    prompt_seconds, seconds = llama_bench(model, prompt, tokens)
+    prompt_seconds, seconds = llama_bench(program, model, prompt, tokens)
     return {
         "cold_seconds": cold_seconds,
         "prompt_seconds": prompt_seconds,

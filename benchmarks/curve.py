@@ -1,4 +1,4 @@
-"""Speed against budget on SmolLM2-1.7B, beside what `noria plan` expects. Draws the README's plot."""
+"""Speed against budget on SmolLM2-1.7B, beside `noria plan`. Draws the README's plot."""
 
 import statistics
 from pathlib import Path

@@ -5,30 +5,28 @@ from pathlib import Path
 from benchmarks import contenders, models
 from benchmarks.report import log, summary, table
 
-TOKENS = 64
+TOKENS = 32
 
 
 def main(work: Path, rounds: int) -> None:
+    builds = contenders.llama_builds()
     model, gguf = models.smol_folder(), models.gguf_file(work, "1.7b")
-    ours, theirs, nbytes = [], [], []
-    for _ in range(3 * rounds):  # short runs, and memory bandwidth is noisy on shared hosts
-        run = contenders.noria(
-            "run", model, "Why is the sky blue?", "--memory", "5.5GiB", "--max-tokens", TOKENS + 1
-        )
+    speeds, nbytes = {name: [] for name in ("Noria", *builds)}, []
+    for _ in range(2 * rounds - 1):  # short runs, and memory bandwidth is noisy on shared hosts
+        arguments = "--memory", "5.5GiB", "--max-tokens", TOKENS + 1
+        run = contenders.noria("run", model, "Why is the sky blue?", *arguments)
         decoded = len(run["token_ids"]) - 1
-        ours.append(decoded / run["stats"]["decode_seconds"])
+        speeds["Noria"].append(decoded / run["stats"]["decode_seconds"])
         nbytes.append(run["stats"]["decode_bytes_read"] / decoded)
-        theirs.append(TOKENS / contenders.llama_bench(gguf, 0, TOKENS, warm_up=True)[0])
-        log("round", [ours[-1], theirs[-1]])
-    ratios = (a / b for a, b in zip(ours, theirs, strict=True))
-    table(
-        ["Noria, tokens/s", "llama.cpp, tokens/s", "Noria's share of that", "Bytes read per token"],
-        [
-            [
-                summary(ours, ".1f"),
-                summary(theirs, ".1f"),
-                summary(ratios, ".0%"),
-                summary(nbytes, ".0f"),
-            ]
-        ],
-    )
+        for name, path in builds.items():
+            speeds[name].append(
+                TOKENS / contenders.llama_bench(path, gguf, 0, TOKENS, warm_up=True)[0]
+            )
+        log("round", {name: values[-1] for name, values in speeds.items()})
+
+    def share(values):
+        return summary((a / b for a, b in zip(speeds["Noria"], values, strict=True)), ".0%")
+
+    rows = ([name, summary(values, ".1f"), share(values)] for name, values in speeds.items())
+    table(["", "Tokens/s", "Noria's share of that"], rows)
+    print(f"Noria read {summary(nbytes, '.0f')} bytes per token.\n")

@@ -1,5 +1,6 @@
 """Llama-3-8B's shapes with 6 GiB free: Noria beside AirLLM, accelerate and llama.cpp."""
 
+from functools import partial
 from pathlib import Path
 
 from benchmarks import contenders, machine, models
@@ -8,11 +9,10 @@ from benchmarks.report import GIB, log, summary, table
 FREE, BUDGET = 6 * GIB, int(5.5 * GIB)
 # accelerate's limit counts weights alone, and it needs room beside them for the 1 GB head.
 ACCELERATE_BUDGET = "4GiB"
-PEERS = ("AirLLM", "accelerate", "llama.cpp")
 
 
 def main(work: Path, rounds: int) -> None:
-    contenders.llama_bench_path()
+    builds = contenders.llama_builds()
     model, gguf = models.checkpoint(work, "8b"), models.gguf_file(work, "8b")
     split = work / "airllm-8b"
     models.once(  # AirLLM's split is made ahead, and not timed
@@ -29,7 +29,9 @@ def main(work: Path, rounds: int) -> None:
         "accelerate": lambda: contenders.worker(
             "accelerate", model, memory=ACCELERATE_BUDGET, scratch=work / "offload", **job
         ),
-        "llama.cpp": lambda: contenders.llama_cpp(gguf, **job),
+    }
+    runs |= {
+        name: partial(contenders.llama_cpp, path, gguf, **job) for name, path in builds.items()
     }
     results = []
     machine.evict(work)
@@ -46,10 +48,10 @@ def main(work: Path, rounds: int) -> None:
             result["plan"] = plan["seconds_per_token"]
             log("round", result)
             results.append(result)
-    _report(results)
+    _report(results, list(runs))
 
 
-def _report(results: list[dict]) -> None:
+def _report(results: list[dict], names: list[str]) -> None:
     def cell(figure, form=".2f"):
         return summary(map(figure, results), form)
 
@@ -57,7 +59,9 @@ def _report(results: list[dict]) -> None:
         for field in ("token_seconds", "prompt_seconds", "cold_seconds"):
             yield cell(lambda r, f=field: r[name][f], ".2f" if field == "token_seconds" else ".1f")
             yield (
-                cell(lambda r, f=field: r[name][f] / r["Noria"][f], ".1f") if name in PEERS else ""
+                cell(lambda r, f=field: r[name][f] / r["Noria"][f], ".1f")
+                if name != "Noria"
+                else ""
             )
 
     header = [
@@ -69,7 +73,7 @@ def _report(results: list[dict]) -> None:
         "Cold start, s",
         "x Noria",
     ]
-    table(header, ([name, *row(name)] for name in ("Noria", *PEERS)))
+    table(header, ([name, *row(name)] for name in names))
 
     def read_rate(r):
         return r["Noria"]["token_bytes"] / r["Noria"]["token_seconds"]

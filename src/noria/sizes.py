@@ -34,12 +34,8 @@ def parse_size(size: object, option: str, whole: Callable[[], int] | None = None
 
 def format_size(nbytes: float) -> str:
     """Three or four digits, in binary units."""
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if nbytes < 1024:
-            break
-        nbytes /= 1024
-    else:
-        unit = "TiB"
+    power = min(4, max(0, int(nbytes).bit_length() - 1) // 10)
+    nbytes, unit = nbytes / 1024**power, ("B", "KiB", "MiB", "GiB", "TiB")[power]
     digits = 0 if unit == "B" or nbytes >= 100 else 1 if nbytes >= 10 else 2
     return f"{nbytes:.{digits}f} {unit}"
 

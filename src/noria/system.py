@@ -35,8 +35,14 @@ if sys.platform == "win32":
                 share_all, no_buffering = 0x7, 0x20000000
                 flags = no_buffering if self._direct else 0
                 handle = _winapi.CreateFile(
-                    str(self._path), _winapi.GENERIC_READ, share_all, 0, _winapi.OPEN_EXISTING, flags, 0
-                )  # fmt: skip
+                    str(self._path),
+                    _winapi.GENERIC_READ,
+                    share_all,
+                    0,
+                    _winapi.OPEN_EXISTING,
+                    flags,
+                    0,
+                )
                 self._files[thread] = io.FileIO(msvcrt.open_osfhandle(handle, os.O_RDONLY))
             return self._files[thread]
 

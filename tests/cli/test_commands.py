@@ -212,7 +212,8 @@ def test_a_slow_pass_shows_the_time_left_and_ctrl_c_ends_it(medium, least, termi
         os.close(theirs)
         shown = b""
         while not re.search(rb"reading the prompt: \d+%, about \d+ s left", shown):
-            assert (more := os.read(ours, 999)), shown
+            more = os.read(ours, 999)
+            assert more, shown
             shown += more
         process.send_signal(signal.SIGINT)
         with contextlib.suppress(OSError):

@@ -93,7 +93,8 @@ def test_the_route_to_a_matrix_unit():
 @pytest.mark.parametrize("name", VARIANTS)
 @given(
     batch=st.integers(1, 3), groups=st.integers(1, 3), context=st.integers(1, 400),
-    width=st.sampled_from([16, 64, 80, 256]), dtype=st.sampled_from(DTYPES[1:]), masked=st.booleans(),
+    width=st.sampled_from([16, 64, 80, 256]), dtype=st.sampled_from(DTYPES[1:]),
+    masked=st.booleans(),
 )  # fmt: skip
 def test_attention_for_one_token(name, batch, groups, context, width, dtype, masked):
     torch.manual_seed(0)

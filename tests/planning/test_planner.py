@@ -13,9 +13,15 @@ from noria.planning.tiles import Matrix, Tiling
 GIB = 2**30
 SHAPE_8B = ModelShape(32, 4096, 14336, 32, 128, 2048, 128256, 2)
 matrices = st.builds(
-    Matrix, st.just("w"), st.just("f"), st.integers(0, 10**7), st.integers(1, 3000), st.integers(1, 3000),
-    st.sampled_from(["bfloat16", "float32"]), st.booleans(),
-)  # fmt: skip
+    Matrix,
+    st.just("w"),
+    st.just("f"),
+    st.integers(0, 10**7),
+    st.integers(1, 3000),
+    st.integers(1, 3000),
+    st.sampled_from(["bfloat16", "float32"]),
+    st.booleans(),
+)
 tilings = st.builds(Tiling, st.lists(matrices, max_size=12), st.none() | st.integers(2**14, 2**22))
 
 

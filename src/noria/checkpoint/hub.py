@@ -163,7 +163,8 @@ def _explained(name: str) -> Iterator[None]:
         yield
     except errors.GatedRepoError:
         raise NoriaError(
-            f"{name} is gated. Accept its terms on the hub, then run `hf auth login` or set HF_TOKEN."
+            f"{name} is gated. Accept its terms on the hub, then set HF_TOKEN or run "
+            "`hf auth login`."
         ) from None
     except errors.RevisionNotFoundError:
         raise NoriaError(f"{name} has no such revision. Give a branch, tag or commit.") from None

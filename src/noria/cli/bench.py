@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _ADVICE = {
     "disk": "The disk is the limit. A larger --memory or a faster disk would help.",
-    "compute": "Compute is the limit. More cores or faster memory would help; a faster disk would not.",
+    "compute": "Compute is the limit. More cores would help, and a faster disk would not.",
 }
 
 
@@ -47,8 +47,9 @@ def bench(
 def _describe(speed: "Speed") -> str:
     rows = {
         "Decoding": shared.format_speed(speed.seconds_per_token),
-        "Disk": f"{format_size(speed.bytes_per_token)} per token at {speed.read_rate / 1e9:.2f} GB/s, "
-        f"{speed.read_rate / speed.disk_rate:.0%} of the {speed.disk_rate / 1e9:.2f} GB/s it gives alone",
+        "Disk": f"{format_size(speed.bytes_per_token)} per token at "
+        f"{speed.read_rate / 1e9:.2f} GB/s, {speed.read_rate / speed.disk_rate:.0%} of the "
+        f"{speed.disk_rate / 1e9:.2f} GB/s that it gives alone",
         "Compute": f"{speed.compute_seconds_per_token:.3f} s of each token's "
         f"{speed.seconds_per_token:.3f} s ({speed.kernels} kernels, {speed.threads} threads)",
         "Prompt": f"{speed.prompt_tokens} tokens at {speed.prompt_tokens_per_second:.1f} tokens/s, "

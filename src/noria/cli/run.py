@@ -154,8 +154,9 @@ def _summary(result: dict[str, Any]) -> str:
         seconds, nbytes = stats["decode_seconds"], stats["decode_bytes_read"]
     else:
         seconds, nbytes = stats["prefill_seconds"], stats["bytes_read"]
+    speed = shared.format_speed(seconds / max(1, tokens - 1))
     return (
-        f"{tokens} token{'s' * (tokens > 1)} at {shared.format_speed(seconds / max(1, tokens - 1))}, "
+        f"{tokens} token{'s' * (tokens > 1)} at {speed}, "
         f"the first after {stats['prefill_seconds']:.1f} s; "
         f"{nbytes / seconds / 1e9:.2f} GB/s from disk; "
         f"peak memory {format_size(stats['peak_memory'])}"

@@ -51,7 +51,7 @@ def measure_speed(model: PreTrainedModel, prompt_tokens: int, new_tokens: int) -
     prompt_rate = prompt_tokens / prefilled.prefill_seconds
 
     runtime.close()  # the disk is timed alone, in the memory that this frees
-    disk_rate = measure_disk(runtime.store.paths)
+    disk_rate = measure_disk(runtime.store.paths, runtime.budget.total - runtime.budget.fixed)
     return Speed(
         kernels=runtime.kernels.name,
         threads=torch.get_num_threads(),

@@ -13,17 +13,19 @@ from noria.sizes import MIB
 _COLS, _TOKENS = 4096, 128
 
 
-def measure_kernels(kernels: Kernels, dtype: torch.dtype, stored_dtype: str) -> tuple[float, float]:
+def measure_kernels(
+    kernels: Kernels, dtype: torch.dtype, stored_dtype: str, model_bytes: int
+) -> tuple[float, float]:
     """Bytes of weights per second with one token, and FLOP/s with many."""
-    return _measure(kernels, dtype, getattr(torch, stored_dtype), torch.get_num_threads())
+    nbytes = min(max(model_bytes, MIB), 128 * MIB)  # beyond most caches, if the model is
+    return _measure(kernels, dtype, getattr(torch, stored_dtype), nbytes, torch.get_num_threads())
 
 
 @functools.cache
 def _measure(
-    kernels: Kernels, dtype: torch.dtype, stored: torch.dtype, threads: int
+    kernels: Kernels, dtype: torch.dtype, stored: torch.dtype, nbytes: int, threads: int
 ) -> tuple[float, float]:
-    # Larger than most caches, as a model is.
-    weights = torch.full((128 * MIB // stored.itemsize // _COLS, _COLS), 0.01, dtype=stored)
+    weights = torch.full((nbytes // stored.itemsize // _COLS, _COLS), 0.01, dtype=stored)
 
     def seconds(tokens: int, rows: int) -> float:
         x, operand = torch.ones(tokens, _COLS, dtype=dtype), Operand(rows, _COLS, stored, False)
@@ -34,7 +36,6 @@ def _measure(
             times.append(time.perf_counter() - start)
         return sorted(times)[2]
 
-    rows = 2048
-    return weights.nbytes / seconds(1, len(weights)), 2 * _TOKENS * rows * _COLS / seconds(
-        _TOKENS, rows
-    )
+    rows = min(2048, len(weights))
+    flops = 2 * _TOKENS * rows * _COLS / seconds(_TOKENS, rows)
+    return weights.nbytes / seconds(1, len(weights)), flops

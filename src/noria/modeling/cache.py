@@ -11,14 +11,14 @@ from noria.sizes import round_up
 
 
 def appending_cache(model: PreTrainedModel) -> Cache | None:
-    """For one sequence that is only ever added to. None if the model needs another kind of cache."""
+    """For one sequence that is only ever added to. None if the model needs another kind."""
     takes_cache = "cache" in inspect.signature(model.forward).parameters
     if not (takes_cache and model._supports_default_dynamic_cache()):  # type: ignore[operator]
         return None
     cache = DynamicCache(config=model.config.get_text_config(decoder=True))
     if not cache.layers or any(type(layer) is not DynamicLayer for layer in cache.layers):
         return None
-    cache.layers = [_AppendingLayer() for _ in cache.layers]
+    cache.layers = [_AppendingLayer() for _ in cache.layers]  # type: ignore[no-untyped-call]
     return cache
 
 

@@ -22,7 +22,7 @@ def watch_passes(model: PreTrainedModel, runtime: Runtime) -> None:
     tokens = model.get_input_embeddings()
     for name, module in model.named_modules():
         if isinstance(module, PreTrainedModel) and tokens in module.modules():
-            module.forward = _Forward(module, name, runtime)  # type: ignore[method-assign]
+            module.forward = _Forward(module, name, runtime)
     if not hasattr(model, "_reorder_cache"):
         vars(model)["_reorder_cache"] = functools.partial(_reorder_cache, runtime)
 

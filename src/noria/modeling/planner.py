@@ -3,7 +3,6 @@
 import os
 
 from noria.checkpoint.hub import find_source
-from noria.checkpoint.source import Source
 from noria.errors import NoriaError
 from noria.kernels.choice import choose_kernels
 from noria.kernels.rates import measure_kernels
@@ -39,8 +38,10 @@ def plan_model(
     largest = max(blueprint.tiling.matrices, key=lambda matrix: matrix.nbytes, default=None)
     stored_dtype = largest.dtype if largest else dtype_name(blueprint.dtype)
     rates = plan.Rates(
-        _disk_rate(source, blueprint, disk_rate),
-        *measure_kernels(choose_kernels(), blueprint.dtype, stored_dtype),
+        _disk_rate(blueprint, disk_rate, budget.total - budget.fixed),
+        *measure_kernels(
+            choose_kernels(), blueprint.dtype, stored_dtype, blueprint.tiling.scanned_bytes
+        ),
     )
     decoding = plan.estimate_decoding(budget, context, rates)
     stored = [binding.stored for binding in (*blueprint.streamed, *blueprint.plain)]
@@ -64,7 +65,8 @@ def plan_model(
     )
 
 
-def _disk_rate(source: Source, blueprint: Blueprint, disk_rate: float | str | None) -> float:
+def _disk_rate(blueprint: Blueprint, disk_rate: float | str | None, memory: int) -> float:
+    source = blueprint.source
     if disk_rate is None:
         return plan.ASSUMED_DISK_RATE
     if disk_rate != "measure":
@@ -76,4 +78,4 @@ def _disk_rate(source: Source, blueprint: Blueprint, disk_rate: float | str | No
             f"The disk rate is measured on the weights, and {source.name} is not downloaded yet. "
             "Give a rate instead, such as '3GB/s'."
         )
-    return measure_disk([source.folder / file for file in files])
+    return measure_disk([source.folder / file for file in files], memory)

@@ -40,7 +40,7 @@ class StreamedWeight(Tensor):
         offset = int(like.storage_offset())
         with torch.inference_mode(False):  # or autograd could not treat it as a view
             self: StreamedWeight = Tensor._make_wrapper_subclass(
-                cls, like.shape, like.stride(), offset, dtype=like.dtype, device="cpu"
+                cls, like.shape, like.stride(), offset, dtype=like.dtype, device=torch.device("cpu")
             )
         self.runtime, self.matrix, self.like = runtime, matrix, like
         cols = runtime.store.tiling.matrices[matrix].cols
@@ -60,7 +60,7 @@ class StreamedWeight(Tensor):
     def label(self) -> str:
         return self.runtime.store.tiling.matrices[self.matrix].name
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return (
             f"StreamedWeight({self.label}, shape={list(self.like.shape)}, dtype={self.like.dtype})"
         )

@@ -36,7 +36,7 @@ class Matrix:
         return self.rows * self.row_bytes
 
 
-def spread(count: int) -> NDArray[np.float64]:
+def spread(count: int) -> NDArray[np.floating]:
     """Keys whose smallest lie evenly over 0..count, however many are taken (the golden ratio's)."""
     return np.arange(count) * ((5**0.5 - 1) / 2) % 1
 
@@ -51,7 +51,7 @@ def small_first(matrix_bytes: Integers) -> Integers:
     classes = np.where(2 * matrix_bytes <= np.median(matrix_bytes), matrix_bytes, 2**62)
     keys = np.empty(len(classes))
     for size in np.unique(classes):
-        keys[classes == size] = spread(np.count_nonzero(classes == size))
+        keys[classes == size] = spread(int(np.count_nonzero(classes == size)))
     return np.lexsort((keys, classes))
 
 
@@ -77,7 +77,7 @@ class Tiling:
         self.tile_rows = [_tile_rows(matrix, target) for matrix in matrices]
         counts = [-(-m.rows // rows) for m, rows in zip(matrices, self.tile_rows, strict=True)]
         self.first_tile: list[int] = np.cumsum([0, *counts]).tolist()  # and one past the last
-        self.count = self.first_tile[-1]
+        self.count: int = self.first_tile[-1]
 
         def each_tile(values: Sequence[int]) -> Integers:
             return np.repeat(np.array(values, dtype=np.int64), counts)

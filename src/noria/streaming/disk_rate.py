@@ -15,10 +15,9 @@ from noria.streaming.store import READER_THREADS
 _READ_BYTES = 8 * MIB
 
 
-def measure_disk(
-    paths: Sequence[Path], seconds: float = 1.0, threads: int = READER_THREADS
-) -> float:
-    """Bytes per second, by direct reads from all over the files, none of them twice."""
+def measure_disk(paths: Sequence[Path], memory: int) -> float:
+    """Bytes per second, by a second of direct reads from all over the files, none of them twice."""
+    threads = max(1, min(READER_THREADS, memory // _READ_BYTES))
     with contextlib.ExitStack() as stack:
         reads = []
         for path in paths:
@@ -41,7 +40,7 @@ def measure_disk(
             total = 0
             for file, offset, nbytes in remaining:
                 total += file.read(buffer, offset, nbytes, keep_cached=False)
-                if time.perf_counter() - start > seconds:
+                if time.perf_counter() - start > 1:
                     break
             return total
 

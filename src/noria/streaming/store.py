@@ -266,5 +266,7 @@ class TileStore:
         self._pending.clear()
         self._whole.clear()
         self.placement = Placement(0, 0)
-        for owned in (*self._files.values(), self._arena, self._ring_arena, self._buffer):
-            owned.close()
+        for file in self._files.values():
+            file.close()
+        for arena in (self._arena, self._ring_arena, self._buffer):
+            arena.close()
