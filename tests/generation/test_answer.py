@@ -16,7 +16,7 @@ def greedy(reference, ids, count):
 )
 def test_a_prompt_too_large_for_one_pass_is_taken_in_parts(tmp_path, family, settings):
     write_checkpoint(tmp_path, family, **settings)
-    model, ids, seen = streamed(tmp_path, 0.2), token_ids(200), []
+    model, ids, seen = streamed(tmp_path, 0.3), token_ids(200), []
     result = answer(model, ids[0].tolist(), 40, on_token=seen.append)
     assert result.token_ids == seen == greedy(in_memory(tmp_path), ids, 40)
     assert result.after_prefill.passes > 1
@@ -60,3 +60,19 @@ def test_the_chat_template_is_applied_unless_raw(model):
     tokenizer.chat_template = "{{ raise_exception('no') }}"
     with pytest.raises(NoriaError, match="--raw"):
         encode_prompt(tokenizer, "Hi", raw=False)
+
+
+def test_stop_strings_in_the_models_settings(model, reference):
+    expected = greedy(reference, token_ids(), 3)
+    model.generation_config.stop_strings = [model.tokenizer.decode(expected[1:])]
+    result = answer(model, token_ids()[0].tolist(), 9, temperature=1e-40)
+    assert (result.token_ids, result.finish_reason) == (expected, "stop")
+
+
+def test_a_model_without_a_cache_is_never_given_a_prompt_in_parts(tmp_path):
+    model = streamed(write_checkpoint(tmp_path, "openai-gpt"), 0.2)
+    assert answer(model, token_ids()[0].tolist(), 3).token_ids == greedy(
+        in_memory(tmp_path), token_ids(), 3
+    )
+    with pytest.raises(NoriaError, match="a prompt of 250 tokens"):
+        answer(model, token_ids(250)[0].tolist(), 1)

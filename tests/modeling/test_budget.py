@@ -146,3 +146,18 @@ def test_what_a_model_adds_stays_within_its_budget(tmp_path, family, dtype, sett
     results = [json.loads(line) for line in output.splitlines()]
     assert len(results) == len(calls)
     assert all(added <= budget for _, added, budget in results)
+
+
+def test_switching_to_eager_attention_is_counted(medium):
+    model = noria.load(medium, memory="110MiB")
+    model(token_ids(1000), logits_to_keep=1)
+    model.set_attn_implementation("eager")
+    with pytest.raises(NoriaError, match="too small"):
+        model(token_ids(1000), logits_to_keep=1)
+
+
+def test_a_refusal_names_caches_that_earlier_outputs_hold(model):
+    kept = []
+    with pytest.raises(NoriaError, match=r"KV caches that earlier outputs.*use_cache=False"):
+        while len(kept) < 200:
+            kept.append(model(token_ids(30)))

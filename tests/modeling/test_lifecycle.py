@@ -128,12 +128,19 @@ def test_a_hundred_loads_leak_nothing(llama):
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork")
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_forked_child_gets_an_error_and_no_hang(model, reference):
-    ids = token_ids()
+def test_a_forked_child_is_told_to_load_its_own_model_and_can(llama, reference):
+    model, ids = streamed(llama), token_ids()
     if not (child := os.fork()):
         try:
-            model(ids)
-        except NoriaError:
+            torch.set_num_threads(1)  # OpenMP's threads do not survive a fork either
+            with pytest.raises(NoriaError, match="fork"):
+                model(ids)
+            own = streamed(llama)
+            own(ids)
+            noria.close(model)
+            del model
+            gc.collect()
+            assert_same_logits(own, reference)
             os._exit(7)
         finally:
             os._exit(1)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import noria
 from noria import NoriaError
-from tests.checkpoints import assert_same_logits, streamed, token_ids
+from tests.checkpoints import assert_same_logits, streamed, token_ids, write_checkpoint
 
 X, Y = torch.randn(2, 5, 128), torch.randn(5, 1000)
 ROWS = torch.tensor([[7, 999], [7, 8]])
@@ -66,10 +66,21 @@ WRITES = {
 }
 
 
+@pytest.fixture
+def no_copies(model, monkeypatch):
+    runtime = model.lm_head.weight.runtime
+    real_copy = runtime.copy
+
+    def one_row_at_most(matrix, first_row, rows, *rest):
+        assert rows == 1
+        return real_copy(matrix, first_row, rows, *rest)
+
+    monkeypatch.setattr(runtime, "copy", one_row_at_most)
+
+
 @MODES
 @pytest.mark.parametrize("name", LAZY)
-def test_products_and_lookups_need_no_copy(llama, reference, name, mode):
-    model = streamed(llama, 0.05)
+def test_products_and_lookups_need_no_copy(no_copies, model, reference, name, mode):
     with mode():
         ours, theirs = (LAZY[name](m.lm_head.weight) for m in (model, reference))
     torch.testing.assert_close(ours, theirs)
@@ -83,9 +94,10 @@ def test_other_operators_get_a_copy(model, reference, name, mode):
     torch.testing.assert_close(ours, theirs)
 
 
-def test_a_copy_that_does_not_fit_is_refused_by_name(llama):
+def test_a_copy_that_does_not_fit_is_refused_by_name(tmp_path):
+    folder = write_checkpoint(tmp_path, vocab_size=50_000)
     with pytest.raises(NoriaError, match=r"sum, which needs a whole copy .* of lm_head\.weight"):
-        streamed(llama, 0.05).lm_head.weight.sum()
+        noria.load(folder, memory="24MiB").lm_head.weight.sum()
 
 
 def test_a_whole_copy_within_a_pass(llama, reference):
@@ -151,7 +163,25 @@ def test_the_advised_way_to_change_a_weight_works(model, reference):
     torch.testing.assert_close(model(token_ids()).logits, 2 * reference(token_ids()).logits)
 
 
-def test_autocast_takes_no_copy(llama, reference):
+def test_autocast_takes_no_copy(no_copies, model, reference):
     with torch.autocast("cpu"):
-        ours, theirs = (m.lm_head(X) for m in (streamed(llama, 0.05), reference))
+        ours, theirs = (m.lm_head(X) for m in (model, reference))
     torch.testing.assert_close(ours, theirs, atol=0.03, rtol=0)
+
+
+def test_torchs_transforms_see_the_product(model, reference):
+    def results(head):
+        return (
+            torch.func.vmap(head)(X),
+            torch.func.jvp(head, (X,), (X.flip(0),)),
+            head(X._neg_view()),
+        )
+
+    torch.testing.assert_close(results(model.lm_head), results(reference.lm_head))
+
+
+def test_nothing_reaches_memory_that_is_not_there(model):
+    with pytest.raises(NoriaError, match="beyond the end"):
+        model.lm_head.weight.as_strided((1001, 128), (128, 1))
+    with pytest.raises(RuntimeError, match="data pointer"):
+        torch.utils.dlpack.to_dlpack(model.lm_head.weight)

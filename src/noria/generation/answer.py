@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, StoppingCriteria, StoppingCriteriaList
 
-from noria.errors import NoriaError
-from noria.modeling.cache import appending_cache
+from noria.errors import NoriaError, first_line
+from noria.modeling.cache import appending_cache, has_standard_cache
 from noria.modeling.loader import runtime_of
 from noria.modeling.passes import too_long
 from noria.modeling.runtime import Stats
@@ -66,20 +66,18 @@ def answer(
     if (chunk := prefill_chunk(model, len(prompt))) < len(prompt):
         options["prefill_chunk_size"] = chunk
     if temperature is not None:
-        options |= {"do_sample": temperature > 0, "temperature": temperature or 1.0}
+        sampled = temperature > 1e-6  # dividing by less could overflow, and changes nothing
+        options |= {"do_sample": sampled, "temperature": temperature if sampled else 1.0}
     eos = model.generation_config.eos_token_id if stop_at_eos else None
     stops = [] if eos is None else [eos] if isinstance(eos, int) else list(eos)
     options |= {"eos_token_id": stops or None, "pad_token_id": stops[0] if stops else None}
 
     watcher, start = _Watcher(runtime.stats, on_token), time.perf_counter()
     input_ids = torch.tensor([prompt])
-    with torch.inference_mode():
-        output = model.generate(  # type: ignore[operator]
-            input_ids,
-            attention_mask=torch.ones_like(input_ids),
-            stopping_criteria=StoppingCriteriaList([watcher]),
-            **options,
-        )
+    options |= {"attention_mask": torch.ones_like(input_ids), "tokenizer": model.tokenizer}
+    output = _generate(
+        model, input_ids, stopping_criteria=StoppingCriteriaList([watcher]), **options
+    )
     token_ids = output[0, len(prompt) :].tolist()
     cut = token_ids[-1] not in stops and len(token_ids) == limits[limit]
     (first_time, first_stats), (last_time, last_stats) = watcher.first, watcher.last
@@ -92,6 +90,24 @@ def answer(
         after_prefill=first_stats,
         after_decode=last_stats,
     )
+
+
+@torch.inference_mode()
+def _generate(model: PreTrainedModel, input_ids: torch.Tensor, **options: Any) -> Any:
+    try:
+        return model.generate(input_ids, **options)  # type: ignore[operator]
+    except ValueError as error:
+        raise NoriaError(
+            f"transformers cannot generate with this model's settings: {first_line(error)}. "
+            "Check its generation_config.json."
+        ) from error
+    except RuntimeError as error:
+        if "probability tensor" not in str(error):
+            raise
+        raise NoriaError(
+            "The model's logits are not finite. Its weights may be damaged, or it may overflow in "
+            "this dtype: try --dtype float32."
+        ) from error
 
 
 def check_prompt(model: PreTrainedModel, prompt: list[int]) -> None:
@@ -110,7 +126,7 @@ def prefill_chunk(model: PreTrainedModel, tokens: int) -> int:
         return runtime.needs(PassShape(1, chunk, tokens, chunk if all_logits else 1))
 
     # Below this, a prompt would take so many passes that a refusal is kinder.
-    least = min(tokens, SHORT_PROMPT)
+    least = min(tokens, SHORT_PROMPT) if has_standard_cache(model) else tokens
     for passes in range(1, tokens // least + 2):
         chunk = max(least, -(-tokens // passes))
         if runtime.budget.fits(needs(chunk)):

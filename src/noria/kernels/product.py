@@ -43,3 +43,12 @@ def as_tensors(batches: Iterable[Pieces], operand: Operand) -> Iterator[tuple[in
 
 def finish_sums(sums: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
     return (sums if bias is None else sums.add_(bias)).to(dtype)
+
+
+def is_transformed() -> bool:
+    """Whether a tracer, vmap or forward-mode autograd is at work. None of them sees into C."""
+    return bool(
+        torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    )

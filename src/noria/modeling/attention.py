@@ -11,6 +11,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from noria.kernels.choice import Kernels, choose_kernels
+from noria.kernels.product import is_transformed
 
 NAME = "noria_sdpa"
 _EXTRAS = ("position_bias", "softcap")  # all else that transformers' own function acts on
@@ -53,7 +54,7 @@ def _attention(
     if query.shape[2] == 1:
         needs_gradient = query.requires_grad or key.requires_grad or value.requires_grad
         plain = not kwargs.get("dropout") and all(kwargs.get(name) is None for name in _EXTRAS)
-        if kernels.attend and plain and not needs_gradient:
+        if kernels.attend and plain and not (needs_gradient or is_transformed()):
             scale = kwargs.get("scaling")
             scale = query.shape[3] ** -0.5 if scale is None else scale
             if (out := kernels.attend(query, key, value, attention_mask, scale)) is not None:

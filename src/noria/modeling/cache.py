@@ -1,6 +1,7 @@
 """A KV cache that appends in place. transformers' own copies the whole history for every token."""
 
 import inspect
+import re
 from typing import Any
 
 import torch
@@ -10,10 +11,19 @@ from noria.planning.footprint import KV_STEP
 from noria.sizes import round_up
 
 
+def has_standard_cache(model: PreTrainedModel) -> bool:
+    """Whether it takes a `Cache` and hands it back, as a prompt taken in parts requires."""
+    signature = inspect.signature(model.forward)
+    return (
+        "cache" in signature.parameters
+        and model._supports_default_dynamic_cache()  # type: ignore[operator]
+        and not re.search(r"CausalLMOutput\b", str(signature.return_annotation))
+    )
+
+
 def appending_cache(model: PreTrainedModel) -> Cache | None:
     """For one sequence that is only ever added to. None if the model needs another kind."""
-    takes_cache = "cache" in inspect.signature(model.forward).parameters
-    if not (takes_cache and model._supports_default_dynamic_cache()):  # type: ignore[operator]
+    if not has_standard_cache(model):
         return None
     cache = DynamicCache(config=model.config.get_text_config(decoder=True))
     if not cache.layers or any(type(layer) is not DynamicLayer for layer in cache.layers):

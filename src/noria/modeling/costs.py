@@ -16,6 +16,9 @@ _SLACK_BYTES = 2 * MIB  # threads' stacks and heaps, small temporaries
 # What a process adds between loading and its first tokens: pages of torch's code, the heap that
 # glibc keeps, the chat template's engine.
 _WARM_UP_BYTES = 44 * MIB
+# torch's code is not the model's memory, but the first pass does bring this much of it into RSS.
+# A budget for a tiny model cannot allow for that.
+_CODE_BYTES = 32 * MIB
 
 
 def make_budget(blueprint: Blueprint, options: Options) -> Budget:
@@ -34,7 +37,8 @@ def make_budget(blueprint: Blueprint, options: Options) -> Budget:
     )
     budget = Budget(options.total_memory(), fixed, options.whole_process, tiling, blueprint.shape)
     if not options.whole_process:
-        return replace(budget, fixed=fixed + _MODULE_BYTES * sum(1 for _ in model.modules()))
+        fixed += _MODULE_BYTES * sum(1 for _ in model.modules())
+        return replace(budget, fixed=fixed, cushion=_CODE_BYTES * (tiling.total_span > 128 * MIB))
     system.trim_heap()
     process = system.process_memory()
     loading = max(system.peak_memory(), process + 2 * tokenizer)

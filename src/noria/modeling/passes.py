@@ -105,6 +105,7 @@ class _Forward:
             logit_tokens=0 if self._kind else min(keep or tokens, tokens),
             cached=cache is not None or wanted("use_cache"),
             masked=masked or preallocated,
+            eager=module.config._attn_implementation == "eager",
             loss=call.get("labels") is not None,
             hidden_states=wanted("output_hidden_states"),
             attentions=wanted("output_attentions"),

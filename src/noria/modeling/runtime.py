@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import os
 import threading
 import time
 import weakref
@@ -61,7 +60,6 @@ class Runtime:
         self._needs = budget.short_needs()  # of the latest pass
         self._copy_bytes = 0  # the largest whole copy that a pass has taken
         self._caches: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
-        self._process = os.getpid()
         self._release = weakref.finalize(self, store.close)
         self._release.atexit = False
 
@@ -78,6 +76,8 @@ class Runtime:
         )
 
     def close(self) -> None:
+        if self.store.inherited:  # the lock may be held by a thread that was left behind
+            return
         with self.lock:
             if self.in_pass:  # of this very thread, which is still using the memory
                 raise NoriaError("A model cannot be closed from inside one of its own passes.")
@@ -87,15 +87,27 @@ class Runtime:
     def check_usable(self) -> None:
         if not self._release.alive:
             raise NoriaError("This model has been closed. Load it again with noria.load.")
-        if os.getpid() != self._process:
+        if self.store.inherited:
             raise NoriaError(
                 "A model does not survive a fork. Load it in the process that uses it."
             )
 
     def needs(self, shape: PassShape, cache: object = None) -> int:
         """What a pass needs, beside the caches of other calls that are still alive."""
-        others = sum(nbytes for other, nbytes in self._caches.items() if other is not cache)
-        return self.budget.needs(shape) + others + self._copy_bytes
+        return self.budget.needs(shape) + self._other_caches(cache) + self._copy_bytes
+
+    def _other_caches(self, cache: object) -> int:
+        return sum(nbytes for other, nbytes in self._caches.items() if other is not cache)
+
+    def _describe(self, shape: PassShape, cache: object) -> str:
+        rows = f"{shape.batch} rows of " if shape.batch > 1 else ""
+        text = f"a pass over {rows}{shape.tokens} tokens at a context of {shape.context}"
+        if others := self._other_caches(cache):
+            text += (
+                f", beside {format_size(others)} of KV caches that earlier outputs still hold "
+                "(drop those, or call with use_cache=False)"
+            )
+        return text
 
     def count_cache(self, cache: object, shape: PassShape) -> None:
         self._caches[cache] = kv_bytes(self.budget.model, shape)
@@ -103,10 +115,7 @@ class Runtime:
     def run_pass(self, kind: str, shape: PassShape, cache: object, forward: Callable[[], T]) -> T:
         """Makes room or refuses, then computes. The caller holds the lock."""
         needs, store = self.needs(shape, cache), self.store
-        rows = f"{shape.batch} rows of " if shape.batch > 1 else ""
-        placement = self.budget.place(
-            needs, f"a pass over {rows}{shape.tokens} tokens at a context of {shape.context}"
-        )
+        placement = self.budget.place(needs, self._describe(shape, cache))
         if placement != store.placement:
             self.heap.trim()  # tiles may be about to take the room of what earlier passes freed
         self.heap.allow(self.budget.heap_allowance(shape, needs, placement), needs)

@@ -11,11 +11,12 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from noria.errors import NoriaError
-from noria.kernels.product import Operand
+from noria.kernels.product import Operand, is_transformed
 from noria.modeling.runtime import Runtime
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 HOW_TO_CHANGE = (
     "Streamed weights are read-only. To change one, replace it with a copy: "
@@ -43,7 +44,11 @@ class StreamedWeight(Tensor):
                 cls, like.shape, like.stride(), offset, dtype=like.dtype, device=torch.device("cpu")
             )
         self.runtime, self.matrix, self.like = runtime, matrix, like
-        cols = runtime.store.tiling.matrices[matrix].cols
+        torch._C._set_throw_on_mutable_data_ptr(self)  # an error, where C++ would follow null
+        stored = runtime.store.tiling.matrices[matrix]
+        if like.numel() and _last_item(like) >= stored.rows * stored.cols:
+            raise NoriaError(f"That view reaches beyond the end of {stored.name}.")
+        cols = stored.cols
         self.first_row, self.for_linear, self.for_mm = offset // cols, None, None
         for transposed, view in enumerate((like, like.T) if like.ndim == 2 else ()):
             if (
@@ -112,13 +117,18 @@ class StreamedWeight(Tensor):
         return func(*args, **kwargs)
 
 
+def _last_item(like: Tensor) -> int:
+    steps = ((n - 1) * step for n, step in zip(like.shape, like.stride(), strict=True))
+    return int(like.storage_offset()) + sum(steps)
+
+
 def _whole(weight: StreamedWeight, operator: str) -> Tensor:
     like = weight.like
     if not like.numel():
         return torch.empty_like(like, device="cpu")
     cols, first = weight.runtime.store.tiling.matrices[weight.matrix].cols, weight.first_row
     offset = int(like.storage_offset())
-    last = offset + sum((n - 1) * step for n, step in zip(like.shape, like.stride(), strict=True))
+    last = _last_item(like)
     # Room for the operator's result, which may be fp32, and for a change of dtype before it.
     room = like.numel() * (4 + like.itemsize * (like.dtype != weight.runtime.dtypes[weight.matrix]))
     rows = weight.runtime.copy(weight.matrix, first, last // cols + 1 - first, operator, room)
@@ -131,12 +141,12 @@ def _refuse(weight: StreamedWeight, action: str) -> NoReturn:
 
 def _product(x: Any, weight: StreamedWeight, operand: Operand | None, bias: Any = None) -> Any:
     """NotImplemented for anything unusual, which torch then computes or rejects in its own way."""
-    if operand is None or type(x) is not Tensor or not (x.is_cpu and x.ndim and x.numel()):
+    if operand is None or type(x) not in _PLAIN or not (x.is_cpu and x.ndim and x.numel()):
         return NotImplemented
     depth, width = operand[:2] if operand.summed else operand[1::-1]
-    if x.shape[-1] != depth or x.dtype != weight.like.dtype:
+    if x.shape[-1] != depth or x.dtype != weight.like.dtype or x.is_neg():
         return NotImplemented
-    if bias is not None and (isinstance(bias, StreamedWeight) or bias.shape != (width,)):
+    if bias is not None and (type(bias) not in _PLAIN or not bias.is_cpu or bias.shape != (width,)):
         return NotImplemented
     return weight.runtime.multiply(x, weight.matrix, weight.first_row, operand, bias)
 
@@ -146,7 +156,7 @@ def _layer(x: Any, weight: Any, bias: Any, linear: bool) -> Any:
     if type(weight) is not StreamedWeight or not isinstance(x, Tensor):
         return NotImplemented
     operand = weight.for_linear if linear else weight.for_mm
-    if operand is None:
+    if operand is None or is_transformed():
         return NotImplemented
     if torch.is_autocast_enabled("cpu"):  # it would cast a whole copy of the weight
         with torch.autocast("cpu", enabled=False):
@@ -254,6 +264,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     Tensor.numpy: _numpy,
     Tensor.__array__: _numpy,
     Tensor.tolist: lambda weight: _whole(weight, "tolist").tolist(),
+    Tensor.data_ptr: lambda weight: 0,  # as on the meta device
     Tensor.untyped_storage: _no_storage,
     Tensor.storage: _no_storage,
     Tensor.apply_: _no_storage,

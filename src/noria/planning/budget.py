@@ -60,6 +60,7 @@ class Budget:
     whole_process: bool  # as for the command, rather than what the model adds
     tiling: Tiling
     model: ModelShape
+    cushion: int = 0  # left unused where it can be spared, and never a reason to refuse
     loading: int = 0  # the peak while loading, before any tile is read
 
     def needs(self, shape: PassShape) -> int:
@@ -79,7 +80,7 @@ class Budget:
     def heap_allowance(self, shape: PassShape, needs: int, placement: Placement) -> int:
         """How far the heap may grow before it is trimmed. Memory that nothing uses counts too."""
         used = placement.ring_bytes + self.tiling.arena_bytes(placement.resident_tiles)
-        return self._freed(shape) + self.total - self.fixed - needs - used
+        return self._freed(shape) + self._room(needs) - used
 
     def short_needs(self, context: int = SHORT_CONTEXT) -> int:
         """For a prompt taken in short parts, and decoding, up to `context` tokens."""
@@ -97,7 +98,11 @@ class Budget:
     def place(self, needs: int, purpose: str) -> Placement:
         if not self.fits(needs):
             raise self.refusal(needs, purpose)
-        return place(self.tiling, self.total - self.fixed - needs)
+        return place(self.tiling, self._room(needs))
+
+    def _room(self, needs: int) -> int:
+        room = self.total - self.fixed - needs
+        return room - min(self.cushion, (room - least_room(self.tiling)) // 3)
 
     def refusal(self, needs: int, purpose: str) -> BudgetError:
         least = self.least(needs)

@@ -34,6 +34,7 @@ class PassShape(NamedTuple):
     logit_tokens: int = 1  # in each row
     cached: bool = True
     masked: bool = False  # padded, or otherwise not plainly causal
+    eager: bool = False  # the model has been switched to eager attention
     loss: bool = False
     hidden_states: bool = False
     attentions: bool = False
@@ -78,8 +79,9 @@ def _attention_bytes(model: ModelShape, shape: PassShape) -> int:
     history, width = shape.batch * shape.context, model.heads * model.head_dim
     queries = tokens * width * (6 * item + 8)  # Q, K, V, the rotation's copies; Q and out in fp32
     keys = history * model.kv_width * (item + 4)  # the cache grows by a copy, and is widened
+    eager = model.eager or shape.eager
     masked = shape.masked or model.windowed or 1 < shape.tokens < shape.context
-    if model.eager or (masked and shape.tokens > 1):
+    if eager or (masked and shape.tokens > 1):
         keys += history * 2 * width * 4  # shared heads are repeated
     pairs = tokens * shape.context
-    return queries + keys + pairs * (12 * (masked or model.eager) + 16 * model.heads * model.eager)
+    return queries + keys + pairs * (12 * (masked or eager) + 16 * model.heads * eager)

@@ -85,7 +85,8 @@ def estimate_prompt_rate(budget: Budget, decoding: Decoding, rates: Rates) -> fl
 
 def speed_curve(budget: Budget, context: int, rates: Rates, steps: int = 8) -> tuple[Point, ...]:
     least = budget.least(budget.short_needs(max(context, SHORT_CONTEXT)))
-    totals = {least + budget.tiling.total_span * step // steps for step in range(steps + 1)}
+    span = budget.tiling.total_span + budget.cushion
+    totals = {least + span * step // steps for step in range(steps + 1)}
     return tuple(
         Point(total, estimate_decoding(replace(budget, total=total), context, rates).seconds)
         for total in sorted(totals | {budget.total})

@@ -1,11 +1,26 @@
 """Aligned memory that is taken as it is written, and given back from its end."""
 
 import contextlib
+import ctypes
 import mmap
+import os
+import weakref
 
 from noria import system
 from noria.errors import NoriaError
 from noria.sizes import format_size, round_up
+
+_mappings: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
+
+
+def _never_unmap() -> None:
+    """A forked child does not inherit arenas, and will put other things at their addresses."""
+    for memory in _mappings:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(memory))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_never_unmap)
 
 
 class Arena:
@@ -17,6 +32,7 @@ class Arena:
             raise NoriaError(
                 f"Cannot reserve {format_size(nbytes)}: {error.strerror}. Lower the memory budget."
             ) from None
+        _mappings.add(self._memory)
         start = system.address_of(self._memory)
         self._skip = -start % self._page
         self.address = start + self._skip

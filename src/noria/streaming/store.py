@@ -1,6 +1,7 @@
 """Supplies tiles: from the arena if they are resident, else from the disk, ahead of need."""
 
 import ctypes
+import os
 import threading
 import time
 from array import array
@@ -40,6 +41,7 @@ class TileStore:
         self._files: dict[str, WeightFile] = {}
         self._unverified: set[WeightFile] = set()
         self._copied_bytes = 0
+        self._process = os.getpid()
 
         huge = budget.uses_huge_pages(tiling)
         self._arena = Arena(min(room, tiling.total_span), huge)
@@ -258,7 +260,14 @@ class TileStore:
             self._files[name] = WeightFile(self._folder / name)
         return self._files[name]
 
+    @property
+    def inherited(self) -> bool:
+        """In a forked child, which has neither the readers nor the memory."""
+        return os.getpid() != self._process
+
     def close(self) -> None:
+        if self.inherited:
+            return
         if self._readers.is_current_thread():  # the garbage collector may run on any thread
             threading.Thread(target=self.close, daemon=True).start()
             return
