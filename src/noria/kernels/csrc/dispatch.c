@@ -2,6 +2,7 @@
 #include "job.h"
 
 static ParallelFor parallel_for;
+int noria_fetch_once;
 
 void noria_use_threads(ParallelFor function) { parallel_for = function; }
 
@@ -28,6 +29,7 @@ int64_t noria_supports(int64_t variant) {
     uint32_t r[4];
     cpuid(0, 0, r);
     if (r[0] < 7) return 0;
+    noria_fetch_once = r[1] == 0x68747541; /* "Auth", of AuthenticAMD */
     cpuid(1, 0, r);
     if (!has_all(r[2], 1u << 12 | 1u << 27 | 1u << 28 | 1u << 29)) return 0; /* FMA OSXSAVE AVX F16C */
     uint64_t saved = saved_registers(); /* the OS must save the wide registers too */

@@ -14,12 +14,14 @@ TARGET static void copy_x(Job *job) {
 TARGET INLINE void dot_rows(const char *const *rows, int type, const float *x, int tokens,
                             int64_t depth, float sums[DOT_TOKENS][DOT_ROWS]) {
     const int64_t x_stride = X_STRIDE(depth), size = ITEM_BYTES(type);
+    const int once = tokens == 1 && noria_fetch_once;
     vec acc[DOT_TOKENS][DOT_ROWS];
     UNROLL for (int t = 0; t < tokens; t++)
         UNROLL for (int r = 0; r < DOT_ROWS; r++) acc[t][r] = v_zero();
     int64_t k = 0;
     for (; k + LANES <= depth; k += LANES) {
         UNROLL for (int r = 0; r < DOT_ROWS; r++) {
+            if (once) PREFETCH_ONCE(rows[r] + k * size + 16 * LINE);
             vec w = load_as(rows[r] + k * size, type);
             UNROLL for (int t = 0; t < tokens; t++)
                 acc[t][r] = v_fma(w, v_load(x + t * x_stride + k), acc[t][r]);

@@ -9,12 +9,14 @@
 #define INLINE static __forceinline
 #define UNROLL
 #define PREFETCH(address) ((void)(address))
+#define PREFETCH_ONCE(address) ((void)(address))
 #define TAKE_NEXT(counter) (_InterlockedIncrement64(counter) - 1)
 #define FOR_CPU(features)
 #else
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 #define PREFETCH(address) __builtin_prefetch(address, 0, 2)
+#define PREFETCH_ONCE(address) __builtin_prefetch(address, 0, 0)
 #define TAKE_NEXT(counter) __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED)
 #define FOR_CPU(features) __attribute__((target(features)))
 #endif
@@ -65,6 +67,10 @@ typedef struct {
     Task pack_x, blocked; /* many */
     Task attend;
 } Kernels;
+
+/* Whether to fetch weights as data that is used once, which leaves the interpreter's own code and
+ * data in cache between products. The hint differs by maker, and has been measured on AMD only. */
+extern int noria_fetch_once;
 
 extern const Kernels noria_avx2, noria_avx512, noria_avx512_bf16, noria_neon;
 
