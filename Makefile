@@ -9,8 +9,9 @@ DEMO := HuggingFaceTB/SmolLM2-135M-Instruct
 
 # The budget is 64 MiB above the least, which depends on the build of torch. So most of it streams.
 demo: install
-	plan=$$($(BIN)/noria plan $(DEMO) --json) && \
-	memory=$$($(BIN)/python -c "print($$plan['min_memory'] // 2**20 + 64)")MiB && set -x && \
+	@plan=$$($(BIN)/noria plan $(DEMO) --json) && \
+	memory=$$($(BIN)/python -c "print($$plan['min_memory'] // 2**20 + 64)")MiB && \
+	echo "noria run $(DEMO) 'Why is the sky blue?' --memory $$memory --max-tokens 200" && \
 	$(BIN)/noria run $(DEMO) "Why is the sky blue?" --memory $$memory --max-tokens 200
 
 test: install

@@ -44,7 +44,8 @@ def find_source(
     snapshots = cache / repo_folder_name(repo_id=name, repo_type="model") / "snapshots"
     with _explained(name):
         api = hub.HfApi(token=token)
-        commit = api.resolve_revision(name, revision=revision).resolved
+        offline = hub.constants.HF_HUB_OFFLINE
+        commit = api.resolve_revision(name, revision=revision, local_files_only=offline).resolved
         try:
             tree = api.list_repo_tree(name, revision=commit, recursive=True)
             sizes = {entry.path: entry.size for entry in tree if isinstance(entry, hub.RepoFile)}
