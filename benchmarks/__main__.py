@@ -4,9 +4,10 @@ import argparse
 import shutil
 from pathlib import Path
 
-from benchmarks import ablation, curve, fits, least, machine, peak, reference
+from benchmarks import ablation, curve, fits, gpu, least, machine, peak, reference, simulated
 
-TABLES = {m.__name__.split(".")[1]: m for m in (reference, fits, least, peak, ablation, curve)}
+MODULES = reference, fits, least, peak, ablation, curve, simulated, gpu
+TABLES = {module.__name__.split(".")[1]: module for module in MODULES}
 
 parser = argparse.ArgumentParser(
     prog="python -m benchmarks",

@@ -28,7 +28,9 @@ def worker(contender: str, model: Path, **job: object) -> dict[str, float]:
 
 
 def noria(*arguments: object, stdin: str = "") -> dict[str, Any]:
-    return json.loads(_output([sys.executable, "-m", "noria", *arguments, "--json"], stdin))
+    return json.loads(
+        _output([sys.executable, "-m", "noria", *arguments, "--device", "cpu", "--json"], stdin)
+    )
 
 
 def llama_builds() -> dict[str, str]:

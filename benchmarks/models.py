@@ -80,13 +80,18 @@ def once(path: Path, nbytes: int, make: Callable[[], object]) -> Path:
     return path
 
 
-def checkpoint(work: Path, size: str, sparse: bool = False) -> Path:
+def checkpoint(work: Path, size: str, sparse: bool = False, tokenizer: bool = True) -> Path:
     folder = work / f"llama-{size}{'-sparse' * sparse}"
     nbytes = 0 if sparse else weight_bytes(size)
-    return once(folder, nbytes, lambda: _write_checkpoint(folder, size, sparse))
+    once(folder, nbytes, lambda: write_llama(folder, size, sparse))
+    if tokenizer and not (folder / TOKENIZER_FILES[-1]).exists():
+        origin = Path(snapshot_download(SMOL, allow_patterns=TOKENIZER_FILES))
+        for name in TOKENIZER_FILES:
+            shutil.copyfile(origin / name, folder / name)
+    return folder
 
 
-def _write_checkpoint(folder: Path, size: str, sparse: bool) -> None:
+def write_llama(folder: Path, size: str, sparse: bool) -> None:
     folder.mkdir(exist_ok=True)
     layers, hidden, wide, heads, kv_heads, vocabulary = SHAPES[size]
     config = {
@@ -96,9 +101,6 @@ def _write_checkpoint(folder: Path, size: str, sparse: bool) -> None:
         "max_position_embeddings": 8192, "tie_word_embeddings": size in TIED,
     }  # fmt: skip
     (folder / "config.json").write_text(json.dumps(config))
-    tokenizer = Path(snapshot_download(SMOL, allow_patterns=TOKENIZER_FILES))
-    for name in TOKENIZER_FILES:
-        shutil.copyfile(tokenizer / name, folder / name)
 
     shards: list[dict[str, tuple[int, ...]]] = [{}]
     for name, _, shape in tensors(size):

@@ -12,7 +12,7 @@ def load_noria(job):
 
     from noria.cli.shared import start
 
-    options = start(job["memory"], None, "auto", None, None, False)
+    options = start(job["memory"], None, "cpu", None, None, False)
     import numpy as np
 
     from noria.modeling.loader import load_model

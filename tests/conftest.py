@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pytest
@@ -7,6 +8,13 @@ from tests.checkpoints import in_memory, streamed, write_checkpoint, write_token
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+os.environ["NORIA_DEVICE"] = "cpu"
+
+
+@pytest.fixture(autouse=True)
+def only_gpu_tests_use_a_gpu(request, monkeypatch):
+    if request.node.get_closest_marker("gpu"):
+        monkeypatch.delenv("NORIA_DEVICE")
 
 
 @pytest.fixture(scope="session")

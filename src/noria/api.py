@@ -34,15 +34,18 @@ def load(
         source: A hub id, or a checkpoint's folder. Its files are never changed.
         memory: The most that the model adds to this process: bytes, "6GiB", or "50%" of what is
             available. The default is 75%.
-        device: "auto" or "cpu".
+        device: "cpu", "cuda", "cuda:1", "xpu" or "mps". "auto" takes the best one present.
+        device_memory: The most to take of the device's memory, its context included. The default
+            is 90% of what is free.
         dtype: The dtype to compute in. The default is the checkpoint's.
         revision: A branch, tag or commit on the hub.
         token: A hub token, for a gated or private model.
         trust_remote_code: Allow Python code that comes with the checkpoint to run.
-        device_memory, draft, adapter: Reserved. Any value but None is refused.
+        draft, adapter: Reserved. Any value but None is refused.
     """
-    _refuse_reserved(device_memory=device_memory, draft=draft, adapter=adapter)
-    return load_model(source, Options(memory, device, dtype, revision, token, trust_remote_code))
+    _refuse_reserved(draft=draft, adapter=adapter)
+    options = Options(memory, device, dtype, revision, token, trust_remote_code, device_memory)
+    return load_model(source, options)
 
 
 def plan(
@@ -50,6 +53,7 @@ def plan(
     *,
     memory: int | str | None = None,
     device: str | torch.device = "auto",
+    device_memory: int | str | None = None,
     dtype: str | torch.dtype | None = None,
     revision: str | None = None,
     token: str | bool | None = None,
@@ -60,11 +64,12 @@ def plan(
     """What `load` would keep resident and how fast it would run, from the config and headers.
 
     Args:
+        device, device_memory: As for `load`, but the card need not be in this machine.
         context: Tokens of prompt and answer to leave room for. The default is 128.
         disk_rate: Bytes per second, a size such as "3GB/s", or "measure" to time a second of reads
             from weights that are on this machine. The default assumes 2 GB/s.
     """
-    options = Options(memory, device, dtype, revision, token, trust_remote_code)
+    options = Options(memory, device, dtype, revision, token, trust_remote_code, device_memory)
     return plan_model(source, options, context, disk_rate)
 
 

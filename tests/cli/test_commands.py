@@ -152,9 +152,8 @@ def test_plan_shows_its_figures_and_a_chart(medium, least):
     ):
         assert text in out
     speeds = [float(speed) for speed in re.findall(r"^ *[\d.]+ [MG]iB +([\d.]+)  ", out, re.M)]
-    assert (
-        len(speeds) >= 9 and speeds == sorted(speeds) and speeds[0] == pytest.approx(0.78, abs=0.02)
-    )
+    assert len(speeds) >= 9 and speeds == sorted(speeds)
+    assert 0.76 <= speeds[0] <= 0.9  # all 130 MB, less the few that the least budget may hold
 
 
 def test_bench_names_the_limit(medium, least):
@@ -180,7 +179,7 @@ def test_bench_names_the_limit(medium, least):
     ("arguments", "stdin", "code", "message"),
     [
         (["Hi", "--memory", "lots"], b"", 1, "--memory cannot be 'lots'"),
-        (["Hi", "--device", "cuda"], b"", 1, "CPU only"),
+        (["Hi", "--device", "cuda:99"], b"", 1, "Cannot compute on cuda:99"),
         (["Hi", "--trace", "/no/such/folder/x"], b"", 1, "Cannot write the trace"),
         ([""], b"", 1, "empty"),
         (["-"], b" \n", 1, "empty"),

@@ -81,9 +81,9 @@ def test_a_broken_tokenizer(copy, no_reads):
 @pytest.mark.parametrize(
     "arguments",
     [
-        {"device": "cuda"}, {"device": "abacus"}, {"dtype": "int8"}, {"dtype": torch.float64},
+        {"device": "cuda:99"}, {"device": "abacus"}, {"dtype": "int8"}, {"dtype": torch.float64},
         {"memory": "much"}, {"memory": 1000}, {"revision": "v2"}, {"draft": "self"},
-        {"adapter": "a"}, {"device_memory": "1GiB"},
+        {"adapter": "a"}, {"device_memory": "plenty"},
     ],
 )  # fmt: skip
 def test_a_bad_argument_is_named(llama, no_reads, arguments):

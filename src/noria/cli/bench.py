@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 
 _ADVICE = {
     "disk": "The disk is the limit. A larger --memory or a faster disk would help.",
-    "compute": "Compute is the limit. More cores would help, and a faster disk would not.",
+    "copy": "Copying to the device is the limit. A larger --device-memory would help.",
+    "compute": "Compute is the limit. A faster processor would help, and a faster disk would not.",
 }
 
 
@@ -29,12 +30,15 @@ def bench(
     memory: shared.Memory = None,
     threads: shared.Threads = None,
     device: shared.Device = "auto",
+    device_memory: shared.DeviceMemory = None,
     dtype: shared.Dtype = None,
     revision: shared.Revision = None,
     trust_remote_code: shared.TrustRemoteCode = False,
 ) -> None:
     """Measure a model's speed, and say whether disk or compute is the limit."""
-    options = shared.start(memory, threads, device, dtype, revision, trust_remote_code)
+    options = shared.start(
+        memory, threads, device, dtype, revision, trust_remote_code, device_memory=device_memory
+    )
     from noria.generation.speed import measure_speed
     from noria.modeling.loader import load_model, runtime_of
 
@@ -56,6 +60,12 @@ def _describe(speed: "Speed") -> str:
         f"{speed.prompt_flops / 1e9:.0f} GFLOP/s, limited by {speed.prompt_limit}",
         "Memory": f"{format_size(speed.peak_memory)} at its peak",
     }
+    if speed.copy_rate:
+        rate = speed.copied_bytes_per_token / speed.seconds_per_token
+        rows["Copies"] = (
+            f"{format_size(speed.copied_bytes_per_token)} per token to {speed.device}, "
+            f"{rate / speed.copy_rate:.0%} of the {speed.copy_rate / 1e9:.1f} GB/s it can take"
+        )
     return "\n".join(
         [*(f"{name:<10}{value}" for name, value in rows.items()), "", _ADVICE[speed.limit]]
     )

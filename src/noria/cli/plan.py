@@ -34,12 +34,15 @@ def plan(
     memory: shared.Memory = None,
     threads: shared.Threads = None,
     device: shared.Device = "auto",
+    device_memory: shared.DeviceMemory = None,
     dtype: shared.Dtype = None,
     revision: shared.Revision = None,
     trust_remote_code: shared.TrustRemoteCode = False,
 ) -> None:
     """Show whether a model runs here, and how fast. Downloads no weights."""
-    options = shared.start(memory, threads, device, dtype, revision, trust_remote_code)
+    options = shared.start(
+        memory, threads, device, dtype, revision, trust_remote_code, device_memory=device_memory
+    )
     from noria.modeling.planner import plan_model
 
     result = plan_model(model, options, context, disk_rate)
@@ -56,12 +59,21 @@ def _describe(plan: "Plan", disk_rate: str | None) -> str:
         "Download": format_size(plan.download_bytes) if plan.download_bytes else "nothing",
         "Budget": f"{format_size(plan.memory)} at a context of {plan.context} tokens "
         f"(the least is {format_budget(plan.min_memory)})",
+        "Device": f"{plan.device}, with {format_size(plan.device_memory)} "
+        f"(the least is {format_budget(plan.min_device_memory)})",
         "Resident": format_size(plan.resident_bytes),
         "Streamed": f"{format_size(plan.streamed_bytes_per_token)} per token",
         "Disk": f"{plan.disk_rate / 1e9:.2f} GB/s ({origin})",
+        "Copied": f"{format_size(plan.copied_bytes_per_token)} per token, at "
+        f"{(plan.copy_rate or 0) / 1e9:.1f} GB/s "
+        f"({'measured' if plan.device_measured else 'assumed, as is the speed of the card'})",
         "Decoding": f"about {shared.format_speed(plan.seconds_per_token)}, limited by {plan.limit}",
         "Prompts": f"about {plan.prompt_tokens_per_second:.0f} tokens/s",
     }
+    if plan.device == "cpu":
+        del rows["Device"], rows["Copied"]
+    else:
+        rows["Resident"] += f", of which {format_size(plan.device_resident_bytes)} on the device"
     lines = [f"{name:<10}{value}" for name, value in rows.items()]
     lines += ["", "    Budget  Tokens/s"]
     block = "█" if (sys.stdout.encoding or "").lower().startswith("utf") else "#"

@@ -51,7 +51,9 @@ class Progress:
             if now - since < _PATIENCE_SECONDS:
                 continue
             done = (
-                self._runtime.stats().passes - passes_before + self._runtime.store.schedule.progress
+                self._runtime.stats().passes
+                - passes_before
+                + self._runtime.supply.schedule.progress
             )
             share = min(done / passes, 0.99)
             left = f", about {_duration((now - since) * (1 / share - 1))} left" if share else ""

@@ -25,6 +25,7 @@ _LIMITS = {
     "max_tokens": "--max-tokens. Raise it for more",
     "context": "the end of the model's context",
     "memory": "the memory budget, which holds no longer a context. Raise --memory for more",
+    "device_memory": "the device's budget, which holds no longer a context. Raise --device-memory",
 }
 
 
@@ -46,6 +47,7 @@ def run(
     memory: shared.Memory = None,
     threads: shared.Threads = None,
     device: shared.Device = "auto",
+    device_memory: shared.DeviceMemory = None,
     dtype: shared.Dtype = None,
     revision: shared.Revision = None,
     trust_remote_code: shared.TrustRemoteCode = False,
@@ -57,7 +59,14 @@ def run(
     text = _read_prompt(prompt)
     with contextlib.closing(Trace(trace)) if trace else contextlib.nullcontext() as timeline:
         options = shared.start(
-            memory, threads, device, dtype, revision, trust_remote_code, timeline
+            memory,
+            threads,
+            device,
+            dtype,
+            revision,
+            trust_remote_code,
+            timeline,
+            device_memory=device_memory,
         )
         result = _answer(
             model, options, text, raw, max_tokens, temperature, seed, not as_json, start
@@ -130,6 +139,7 @@ def _answer(
         print(f"The answer was cut short by {_LIMITS[result.limit]}.", file=sys.stderr)
     first, last = result.after_prefill, result.after_decode
     return {
+        "device": str(runtime.device),
         "text": stream.text,
         "token_ids": result.token_ids,
         "prompt_tokens": len(prompt),
@@ -143,6 +153,8 @@ def _answer(
             "decode_seconds": result.decode_seconds,
             "stall_seconds": last.stall_seconds,
             "resident_bytes": last.resident_bytes,
+            "device_resident_bytes": last.device_resident_bytes,
+            "bytes_copied": last.bytes_copied,
             "peak_memory": system.peak_memory(),
         },
     }
@@ -156,7 +168,7 @@ def _summary(result: dict[str, Any]) -> str:
         seconds, nbytes = stats["prefill_seconds"], stats["bytes_read"]
     speed = shared.format_speed(seconds / max(1, tokens - 1))
     return (
-        f"{tokens} token{'s' * (tokens > 1)} at {speed}, "
+        f"{tokens} token{'s' * (tokens > 1)} at {speed} on {result['device']}, "
         f"the first after {stats['prefill_seconds']:.1f} s; "
         f"{nbytes / seconds / 1e9:.2f} GB/s from disk; "
         f"peak memory {format_size(stats['peak_memory'])}"

@@ -28,7 +28,15 @@ Threads = Annotated[
     int | None,
     typer.Option(min=1, max=1024, help="Threads to compute on.", show_default="one per core"),
 ]
-Device = Annotated[str, typer.Option(help="Where to compute: auto or cpu.")]
+Device = Annotated[str, typer.Option(help="Where to compute: auto, cpu, cuda, cuda:N, xpu or mps.")]
+DeviceMemory = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SIZE",
+        help="The most to take of the GPU's memory, its context included.",
+        show_default="90% of what is free",
+    ),
+]
 Dtype = Annotated[
     str | None, typer.Option(help="bfloat16, float16 or float32.", show_default="the checkpoint's")
 ]
@@ -47,6 +55,8 @@ def start(
     revision: str | None,
     trust_remote_code: bool,
     trace: Trace | None = None,
+    *,
+    device_memory: str | None = None,
 ) -> "Options":
     """Sets the process up, and imports torch and transformers."""
     if memory is not None:
@@ -62,9 +72,8 @@ def start(
 
     if threads:
         torch.set_num_threads(threads)
-    return options.Options(
-        memory, device, dtype, revision, None, trust_remote_code, whole_process=True, trace=trace
-    )
+    chosen = memory, device, dtype, revision, None, trust_remote_code, device_memory
+    return options.Options(*chosen, whole_process=True, trace=trace)
 
 
 @contextlib.contextmanager

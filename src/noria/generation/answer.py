@@ -23,7 +23,7 @@ from noria.planning.footprint import PassShape
 class Answer:
     token_ids: list[int]
     finish_reason: str  # "stop", or "length" if a limit cut it
-    limit: str | None  # which one: "max_tokens", "context" or "memory"
+    limit: str | None  # which one: "max_tokens", "context", "memory" or "device_memory"
     prefill_seconds: float  # up to the first token
     decode_seconds: float
     after_prefill: Stats
@@ -47,12 +47,13 @@ def answer(
         return not runtime.budget.fits(runtime.needs(PassShape(1, 1, len(prompt) + tokens)))
 
     # The last token is never fed back, so it takes no room.
+    memory = (
+        "device_memory" if runtime.stage and not runtime.stage.device.card.unified else "memory"
+    )
     limits = {
         "max_tokens": max_tokens,
         "context": context - len(prompt) + 1,
-        "memory": max(
-            1, bisect.bisect_left(range(min(max_tokens, 2**40)), True, key=memory_is_full)
-        ),
+        memory: max(1, bisect.bisect_left(range(min(max_tokens, 2**40)), True, key=memory_is_full)),
     }
     limit = min(limits, key=limits.__getitem__)
 
@@ -73,7 +74,7 @@ def answer(
     options |= {"eos_token_id": stops or None, "pad_token_id": stops[0] if stops else None}
 
     watcher, start = _Watcher(runtime.stats, on_token), time.perf_counter()
-    input_ids = torch.tensor([prompt])
+    input_ids = torch.tensor([prompt], device=runtime.device)
     options |= {"attention_mask": torch.ones_like(input_ids), "tokenizer": model.tokenizer}
     output = _generate(
         model, input_ids, stopping_criteria=StoppingCriteriaList([watcher]), **options
@@ -95,7 +96,8 @@ def answer(
 @torch.inference_mode()
 def _generate(model: PreTrainedModel, input_ids: torch.Tensor, **options: Any) -> Any:
     try:
-        return model.generate(input_ids, **options)  # type: ignore[operator]
+        with runtime_of(model).explaining_out_of_memory():
+            return model.generate(input_ids, **options)  # type: ignore[operator]
     except ValueError as error:
         raise NoriaError(
             f"transformers cannot generate with this model's settings: {first_line(error)}. "
@@ -143,8 +145,9 @@ class _Watcher(StoppingCriteria):
         self._started = False
 
     def __call__(self, input_ids: torch.LongTensor, scores: Any, **kwargs: Any) -> Any:
+        token = int(input_ids[0, -1])  # first, since this waits for a device to finish
         self.last = time.perf_counter(), self._stats()
         if not self._started:
             self.first, self._started = self.last, True
-        self._on_token(int(input_ids[0, -1]))
-        return torch.zeros(1, dtype=torch.bool)
+        self._on_token(token)
+        return input_ids.new_zeros(1, dtype=torch.bool)

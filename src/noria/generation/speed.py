@@ -10,6 +10,7 @@ from noria.generation.answer import answer
 from noria.modeling.loader import runtime_of
 from noria.modeling.shape import context_limit
 from noria.planning.plan import scanned_weights
+from noria.streaming.device_rate import measure_copies
 from noria.streaming.disk_rate import measure_disk
 
 
@@ -23,12 +24,15 @@ class Speed:
     disk_rate: float  # with nothing else going on
     disk_seconds_per_token: float  # the least that the disk allows
     compute_seconds_per_token: float  # a token's time without its waits for the disk
-    limit: str  # "disk" or "compute"
+    limit: str  # "disk", "copy" or "compute"
     prompt_tokens: int
     prompt_tokens_per_second: float
     prompt_flops: float
     prompt_limit: str
     peak_memory: int
+    device: str = "cpu"
+    copied_bytes_per_token: int = 0
+    copy_rate: float | None = None  # to the device, with nothing else going on
 
 
 def measure_speed(model: PreTrainedModel, prompt_tokens: int, new_tokens: int) -> Speed:
@@ -52,8 +56,13 @@ def measure_speed(model: PreTrainedModel, prompt_tokens: int, new_tokens: int) -
 
     runtime.close()  # the disk is timed alone, in the memory that this frees
     disk_rate = measure_disk(runtime.store.paths, runtime.budget.total - runtime.budget.fixed)
+    limit = "disk" if nbytes / disk_rate > compute or compute < seconds / 2 else "compute"
+    copied = (after.bytes_copied - before.bytes_copied) // tokens
+    copy_rate = measure_copies(runtime.stage.device) if runtime.stage else None
+    if copy_rate and copied / copy_rate > max(nbytes / disk_rate, seconds / 2):
+        limit = "copy"
     return Speed(
-        kernels=runtime.kernels.name,
+        kernels=runtime.device_type if runtime.stage else runtime.kernels.name,
         threads=torch.get_num_threads(),
         seconds_per_token=seconds,
         bytes_per_token=nbytes,
@@ -61,10 +70,13 @@ def measure_speed(model: PreTrainedModel, prompt_tokens: int, new_tokens: int) -
         disk_rate=disk_rate,
         disk_seconds_per_token=nbytes / disk_rate,
         compute_seconds_per_token=compute,
-        limit="disk" if nbytes / disk_rate > compute or compute < seconds / 2 else "compute",
+        limit=limit,
         prompt_tokens=prompt_tokens,
         prompt_tokens_per_second=prompt_rate,
         prompt_flops=2 * scanned_weights(runtime.budget) * prompt_rate,
         prompt_limit="disk" if prompt_stall > prefilled.prefill_seconds / 5 else "compute",
         peak_memory=system.peak_memory(),
+        device=str(runtime.device),
+        copied_bytes_per_token=copied,
+        copy_rate=copy_rate,
     )

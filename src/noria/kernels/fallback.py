@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import torch
 
-from noria.kernels.product import Operand, Pieces, as_tensors, finish_sums
+from noria.kernels.product import Operand, Pieces, Run, as_tensors, finish_sums
 
 _BLOCK_ROWS = 512  # few enough that the widened copy is still in cache when it is used
 
@@ -13,15 +13,21 @@ def multiply_widened(
     x: torch.Tensor, operand: Operand, bias: torch.Tensor | None, batches: Iterable[Pieces]
 ) -> torch.Tensor:
     """Widens a block of rows at a time, since most CPUs multiply bf16 several times slower."""
+    return widened_product(x, operand, bias, as_tensors(batches, operand), _BLOCK_ROWS)
+
+
+def widened_product(
+    x: torch.Tensor, operand: Operand, bias: torch.Tensor | None, runs: Iterable[Run], step: int
+) -> torch.Tensor:
     wide = x.reshape(-1, x.shape[-1]).float()
     if operand.summed:
         out = wide.new_zeros(len(wide), operand.cols)
     else:
         out = x.new_empty(len(wide), operand.rows)
-    for first, piece in as_tensors(batches, operand):
-        for start in range(0, len(piece), _BLOCK_ROWS):
+    for first, piece in runs:
+        for start in range(0, len(piece), step):
             # Always a copy: BLAS may sum in another order at another alignment.
-            block = piece[start : start + _BLOCK_ROWS].to(torch.float32, copy=True)
+            block = piece[start : start + step].to(torch.float32, copy=True)
             rows = slice(first + start, first + start + len(block))
             if operand.summed:
                 out.addmm_(wide[:, rows], block)
@@ -37,8 +43,14 @@ def multiply_narrow(
     x: torch.Tensor, operand: Operand, bias: torch.Tensor | None, batches: Iterable[Pieces]
 ) -> torch.Tensor:
     """x @ matrix.T by torch's own product in x's dtype, which is the way to a CPU's matrix unit."""
+    return narrow_product(x, operand, bias, as_tensors(batches, operand))
+
+
+def narrow_product(
+    x: torch.Tensor, operand: Operand, bias: torch.Tensor | None, runs: Iterable[Run]
+) -> torch.Tensor:
     out = x.new_empty(*x.shape[:-1], operand.rows)
-    for first, piece in as_tensors(batches, operand):
+    for first, piece in runs:
         rows = slice(first, first + len(piece))
         out[..., rows] = torch.nn.functional.linear(x, piece, None if bias is None else bias[rows])
     return out

@@ -12,6 +12,8 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # in the order of the C
 # Runs of stored rows, flat: address, first row, rows, address, ... They need no alignment, and
 # stay valid until the next batch is asked for.
 Pieces: TypeAlias = "array[int]"
+# The same as a tensor, on any device: the first row's number, and the rows.
+Run: TypeAlias = tuple[int, torch.Tensor]
 
 
 class Operand(NamedTuple):
@@ -30,15 +32,23 @@ Multiply: TypeAlias = Callable[
 ]
 
 
-def as_tensors(batches: Iterable[Pieces], operand: Operand) -> Iterator[tuple[int, torch.Tensor]]:
-    """Each piece's first row, and its rows as a tensor over the same memory where that can be."""
+def bytes_at(address: int, nbytes: int) -> torch.Tensor:
+    return torch.frombuffer((ctypes.c_char * nbytes).from_address(address), dtype=torch.uint8)
+
+
+def as_tensors(batches: Iterable[Pieces], operand: Operand) -> Iterator[Run]:
+    """Each piece as a run, over the same memory where that can be."""
     itemsize = operand.dtype.itemsize
     for pieces in batches:
         for address, first, rows in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=True):
-            memory = (ctypes.c_char * (rows * operand.cols * itemsize)).from_address(address)
-            data = torch.frombuffer(memory, dtype=torch.uint8)
+            data = bytes_at(address, rows * operand.cols * itemsize)
             aligned = data.clone() if address % itemsize else data
             yield first, aligned.view(operand.dtype).view(rows, operand.cols)
+
+
+def assemble(out: torch.Tensor, runs: Iterable[Run]) -> None:
+    for first, rows in runs:
+        out[first : first + len(rows)] = rows
 
 
 def finish_sums(sums: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:

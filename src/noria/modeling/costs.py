@@ -1,15 +1,22 @@
 """Counts what a model costs whatever the pass, and makes the budget."""
 
+import warnings
+from collections.abc import Callable
 from dataclasses import replace
 
 from noria import system
+from noria.errors import NoriaError
+from noria.kernels.accelerated import WIDENED_BYTES
 from noria.kernels.choice import choose_kernels
 from noria.modeling.blueprint import Blueprint
 from noria.modeling.options import Options
 from noria.modeling.skeleton import computed_tensors
 from noria.modeling.tokenizer import tokenizer_bytes
 from noria.planning.budget import Budget, streaming_overhead
-from noria.sizes import KIB, MIB
+from noria.planning.device import Blocks, Card, DeviceBudget
+from noria.sizes import KIB, MIB, format_size, round_up
+from noria.streaming.accelerator import Accelerator
+from noria.streaming.rows import STAGING_BYTES
 
 _MODULE_BYTES = 4 * KIB  # Python's objects for one module and its tensors
 _SLACK_BYTES = 2 * MIB  # threads' stacks and heaps, small temporaries
@@ -21,20 +28,54 @@ _WARM_UP_BYTES = 44 * MIB
 _CODE_BYTES = 32 * MIB
 
 
-def make_budget(blueprint: Blueprint, options: Options) -> Budget:
-    """Must run before the tokenizer or any weight is loaded."""
-    tiling, model = blueprint.tiling, blueprint.skeleton
-    computed = computed_tensors(model, blueprint.absent).values()
+def make_budget(
+    blueprint: Blueprint, options: Options, device: Accelerator | Card | None = None
+) -> Budget:
+    """Must run before the tokenizer or any weight is loaded. A bare `Card` is not here."""
+    tiling = blueprint.tiling
+    computed = [t.nbytes for t in computed_tensors(blueprint.skeleton, blueprint.absent).values()]
+    plain = [binding.stored.numel * binding.dtype.itemsize for binding in blueprint.plain]
     weights = max((matrix.rows * matrix.cols for matrix in tiling.matrices), default=0)
-    tokenizer = tokenizer_bytes(blueprint.source, blueprint.shape.vocabulary)
-    fixed = (
-        plain_bytes(blueprint)
-        + sum(tensor.nbytes for tensor in computed)
-        + tokenizer
-        + streaming_overhead(tiling)
-        + choose_kernels().scratch_bytes(tiling.largest_span, weights)
-        + _SLACK_BYTES
+    if device is None:
+        scratch = choose_kernels().scratch_bytes(tiling.largest_span, weights)
+        return _host_budget(blueprint, options, sum(plain) + sum(computed) + scratch)
+
+    card = device if isinstance(device, Card) else device.card
+    on_their_way = sum(computed) + 3 * max(plain, default=0) + STAGING_BYTES
+    host = _host_budget(blueprint, options, on_their_way + card.host_bytes * options.whole_process)
+    small = sum(round_up(nbytes, 512) for nbytes in (*plain, *computed))
+    fused = card.fused_attention and blueprint.dtype.itemsize == 2
+    return DeviceBudget(
+        **vars(replace(host, model=replace(host.model, eager=host.model.eager or not fused))),
+        card=card,
+        device_total=_device_total(options, device),
+        device_fixed=card.context_bytes + small + 2 * min(WIDENED_BYTES, 4 * weights),
+        blocks=Blocks(tiling),
     )
+
+
+def _device_total(options: Options, device: Accelerator | Card) -> int:
+    if isinstance(device, Card):
+
+        def unknown() -> int:
+            raise NoriaError(f"There is no {device.name} here to take a share of. Give a size.")
+
+        size: Callable[[], int] = (lambda: 2**50) if device.unified else unknown
+        return options.total_device_memory(size)
+    available = device.available()
+    total = options.total_device_memory(lambda: available)
+    if total > available:  # such as a card's nominal size, of which a desktop holds some
+        warnings.warn(
+            f"{device.card.name} has only {format_size(available)} free, so that is the budget.",
+            stacklevel=2,
+        )
+    return min(total, available)
+
+
+def _host_budget(blueprint: Blueprint, options: Options, fixed: int) -> Budget:
+    tiling, model = blueprint.tiling, blueprint.skeleton
+    tokenizer = tokenizer_bytes(blueprint.source, blueprint.shape.vocabulary)
+    fixed += tokenizer + streaming_overhead(tiling) + _SLACK_BYTES
     budget = Budget(options.total_memory(), fixed, options.whole_process, tiling, blueprint.shape)
     if not options.whole_process:
         fixed += _MODULE_BYTES * sum(1 for _ in model.modules())

@@ -11,12 +11,14 @@ from noria.errors import NoriaError
 from noria.modeling.weight import HOW_TO_CHANGE, StreamedWeight
 
 
-def guard_model(model: PreTrainedModel, dtype: torch.dtype, source: str) -> None:
+def guard_model(
+    model: PreTrainedModel, dtype: torch.dtype, device: torch.device, source: str
+) -> None:
     reference = weakref.ref(model)
 
     def apply(convert: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         """What `to`, `half`, `cuda` and their like go through."""
-        probe, this = torch.empty(0, dtype=dtype), reference()
+        probe, this = torch.empty(0, dtype=dtype, device=device), reference()
         try:
             unchanged = convert(probe) is probe
         except (AssertionError, RuntimeError):  # a device that this torch lacks

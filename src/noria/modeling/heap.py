@@ -4,6 +4,7 @@ glibc holds on to freed blocks, and seldom reuses those that torch asked to have
 alone, a long pass grows the heap to several times what is alive in it.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from torch.overrides import TorchFunctionMode
@@ -12,7 +13,14 @@ from noria import system
 
 
 class Heap:
-    def __init__(self) -> None:
+    """The process's heap, or a device's allocator, which keeps freed blocks in the same way."""
+
+    def __init__(
+        self,
+        size: Callable[[], int] = system.process_memory,
+        trim: Callable[[], None] = system.trim_heap,
+    ) -> None:
+        self._size, self._trim = size, trim
         self._floor = 0  # the process's size when its heap last held nothing spare
         self._allowance = 0
         self.tight = False  # whether one pass could outgrow the allowance
@@ -24,15 +32,15 @@ class Heap:
 
     def tidy(self) -> None:
         """Trims only when it must, since pages that were handed back cost a fault to use again."""
-        size = system.process_memory()
+        size = self._size()
         if size > self._floor + self._allowance:
             self.trim()
         else:
             self._floor = min(self._floor, size)
 
     def trim(self) -> None:
-        system.trim_heap()
-        self._floor = system.process_memory()
+        self._trim()
+        self._floor = self._size()
 
 
 class TidyBeforeOperators(TorchFunctionMode):

@@ -1,5 +1,6 @@
 """From a hub id or a folder to a transformers model whose weights stream."""
 
+import contextlib
 import os
 from dataclasses import replace
 
@@ -13,16 +14,19 @@ from noria.kernels.choice import choose_kernels
 from noria.modeling.attention import widen_attention
 from noria.modeling.blueprint import Blueprint, draw_blueprint
 from noria.modeling.costs import make_budget, plain_bytes
+from noria.modeling.devices import open_device
 from noria.modeling.guards import guard_model
 from noria.modeling.keys import Binding
 from noria.modeling.options import Options
 from noria.modeling.passes import watch_passes
-from noria.modeling.runtime import Runtime
+from noria.modeling.runtime import Runtime, explaining_out_of_memory
 from noria.modeling.skeleton import compute_tensors, set_tensor
 from noria.modeling.tokenizer import load_tokenizer, tokenizer_bytes
 from noria.modeling.weight import StreamedWeight
 from noria.planning.budget import Budget
+from noria.planning.device import DeviceBudget
 from noria.sizes import MIB
+from noria.streaming.device_stage import DeviceStage
 from noria.streaming.store import TileStore
 
 _TOKENIZER_IMPORTS = 4 * MIB  # code that the first tokenizer brings into a process
@@ -30,37 +34,44 @@ _TOKENIZER_IMPORTS = 4 * MIB  # code that the first tokenizer brings into a proc
 
 @torch.inference_mode(False)
 def load_model(name: str | os.PathLike[str], options: Options) -> PreTrainedModel:
+    device = open_device(options)
     source = find_source(name, options.revision, options.token)
     blueprint = draw_blueprint(source, options)
-    budget = make_budget(blueprint, options)
+    budget = make_budget(blueprint, options, device)
     if source.bytes_to_fetch(blueprint.files):
         budget.place(budget.short_needs(), source.name)  # refuse before the download, not after
         source.fetch(blueprint.files)
         blueprint = draw_blueprint(source, options)  # check the files as they arrived
-        budget = make_budget(blueprint, options)
+        budget = make_budget(blueprint, options, device)
 
     model = blueprint.skeleton
     budget = _attach_tokenizer(blueprint, budget, options)
     placement = budget.place(budget.short_needs(), source.name)
     _attach_generation_config(blueprint)
-    compute_tensors(model, blueprint.absent)
 
-    room = budget.total - budget.fixed
-    store = TileStore(source.folder, blueprint.tiling, room, options.prefetch, options.trace)
-    runtime = Runtime(store, budget, choose_kernels(), plain_bytes(blueprint), options.trace)
-    try:
-        store.place(placement)
+    kernels = choose_kernels()
+    with explaining_out_of_memory(budget), contextlib.ExitStack() as on_failure:
+        room, trace = budget.total - budget.fixed, options.trace
+        store = TileStore(source.folder, budget.host_tiling, room, options.prefetch, trace)
+        on_failure.callback(store.close)
+        supply: TileStore | DeviceStage = store
+        if device and isinstance(budget, DeviceBudget):
+            supply = DeviceStage(store, device, budget.blocks, budget.device_ring_bytes, trace)
+        runtime = Runtime(supply, budget, kernels, plain_bytes(blueprint), trace)
+        on_failure.pop_all()
+        on_failure.callback(runtime.close)
+        compute_tensors(model, blueprint.absent, runtime.device)
+        supply.place(placement)
         _attach_weights(blueprint, runtime)
         if store.fits:  # otherwise the first pass reads them, behind its compute
-            store.load_resident()
+            supply.load_resident()
         store.verify_files()
-    except BaseException:
-        runtime.close()
-        raise
+        on_failure.pop_all()
 
-    widen_attention(model, blueprint.dtype)
+    if device is None:
+        widen_attention(model, blueprint.dtype)
     watch_passes(model, runtime)
-    guard_model(model, blueprint.dtype, source.name)
+    guard_model(model, blueprint.dtype, runtime.device, source.name)
     model.name_or_path = model.config.name_or_path = source.name
     vars(model)["_noria"] = runtime
     return model
@@ -121,7 +132,7 @@ def _attach_weights(blueprint: Blueprint, runtime: Runtime) -> None:
             if stored.strides
             else data.view(stored.shape)
         )
-        _attach(model, binding, data.to(binding.dtype).contiguous())
+        _attach(model, binding, data.to(binding.dtype).contiguous().to(runtime.device))
 
     # Names that are stored apart must not be tied again by whoever calls tie_weights.
     tensor = model.get_parameter_or_buffer

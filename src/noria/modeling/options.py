@@ -9,9 +9,10 @@ from noria import system
 from noria.errors import NoriaError
 from noria.planning.tiles import Integers, small_first
 from noria.sizes import parse_size
+from noria.streaming.accelerator import Accelerator
 from noria.streaming.trace import Trace
 
-DEFAULT_MEMORY = "75%"
+DEFAULT_MEMORY, DEFAULT_DEVICE_MEMORY = "75%", "90%"
 
 _DTYPES = {
     **dict.fromkeys(("float32", "fp32", "float"), torch.float32),
@@ -25,11 +26,12 @@ class Options:
     """The arguments of `noria.load`, then those for the command, the tests and the ablation."""
 
     memory: int | str | None = None
-    device: str | torch.device = "auto"
+    device: str | int | torch.device | Accelerator = "auto"
     dtype: str | torch.dtype | None = None
     revision: str | None = None
     token: str | bool | None = None
     trust_remote_code: bool = False
+    device_memory: int | str | None = None
 
     whole_process: bool = False
     trace: Trace | None = None
@@ -42,18 +44,21 @@ class Options:
         self.total_memory()
         if self.dtype not in (None, "auto"):
             parse_dtype(self.dtype)
-        if str(self.device).lower() not in ("auto", "cpu", "cpu:0"):
-            raise NoriaError(
-                f"device cannot be {str(self.device)!r}: this version of Noria computes on the "
-                "CPU only. Use 'cpu' or 'auto'."
-            )
+        self.total_device_memory(lambda: 2**40)
+
+    def name(self, option: str) -> str:
+        return f"--{option.replace('_', '-')}" if self.whole_process else option
+
+    def total_device_memory(self, available: Callable[[], int]) -> int:
+        size = DEFAULT_DEVICE_MEMORY if self.device_memory is None else self.device_memory
+        return parse_size(size, self.name("device_memory"), available)
 
     def total_memory(self) -> int:
         def available() -> int:
             return system.available_memory() + system.process_memory() * self.whole_process
 
-        option = "--memory" if self.whole_process else "memory"
-        return parse_size(DEFAULT_MEMORY if self.memory is None else self.memory, option, available)
+        size = DEFAULT_MEMORY if self.memory is None else self.memory
+        return parse_size(size, self.name("memory"), available)
 
 
 def parse_dtype(dtype: object) -> torch.dtype:

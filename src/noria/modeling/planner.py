@@ -1,6 +1,7 @@
 """From a hub id or a folder to a plan, without reading a weight."""
 
 import os
+from dataclasses import replace
 
 from noria.checkpoint.hub import find_source
 from noria.errors import NoriaError
@@ -8,12 +9,17 @@ from noria.kernels.choice import choose_kernels
 from noria.kernels.rates import measure_kernels
 from noria.modeling.blueprint import Blueprint, draw_blueprint
 from noria.modeling.costs import make_budget, plain_bytes
+from noria.modeling.devices import absent_card, open_device
 from noria.modeling.options import Options, dtype_name
 from noria.modeling.passes import too_long
+from noria.modeling.runtime import explaining_out_of_memory
 from noria.modeling.shape import context_limit
 from noria.planning import plan
 from noria.planning.budget import SHORT_CONTEXT
+from noria.planning.device import Card, DeviceBudget
 from noria.sizes import parse_size
+from noria.streaming.accelerator import Accelerator
+from noria.streaming.device_rate import measure_copies, measure_products
 from noria.streaming.disk_rate import measure_disk
 
 
@@ -25,27 +31,23 @@ def plan_model(
 ) -> plan.Plan:
     if context is not None and (type(context) is not int or context < 1):
         raise NoriaError(f"context cannot be {context!r}. Give a positive number of tokens.")
+    device = absent_card(options) or open_device(options)
     source = find_source(name, options.revision, options.token)
     blueprint = draw_blueprint(source, options)
     limit = context_limit(blueprint.skeleton)
     if context and limit and context > limit:
         raise too_long(context, limit)
     context = context or min(SHORT_CONTEXT, limit or SHORT_CONTEXT)
-    budget = make_budget(blueprint, options)
+    budget = make_budget(blueprint, options, device)
     needs = budget.short_needs(max(context, SHORT_CONTEXT))
     budget.place(needs, f"{source.name} at a context of {context} tokens")
 
-    largest = max(blueprint.tiling.matrices, key=lambda matrix: matrix.nbytes, default=None)
-    stored_dtype = largest.dtype if largest else dtype_name(blueprint.dtype)
-    rates = plan.Rates(
-        _disk_rate(blueprint, disk_rate, budget.total - budget.fixed),
-        *measure_kernels(
-            choose_kernels(), blueprint.dtype, stored_dtype, blueprint.tiling.scanned_bytes
-        ),
-    )
+    disk = _disk_rate(blueprint, disk_rate, budget.total - budget.fixed)
+    with explaining_out_of_memory(budget):
+        rates = plan.Rates(disk, *_compute_rates(blueprint, device))
     decoding = plan.estimate_decoding(budget, context, rates)
     stored = [binding.stored for binding in (*blueprint.streamed, *blueprint.plain)]
-    return plan.Plan(
+    result = plan.Plan(
         model=source.name,
         architecture=type(blueprint.skeleton).__name__,
         dtype=dtype_name(blueprint.dtype),
@@ -62,6 +64,30 @@ def plan_model(
         limit=decoding.limit,
         disk_rate=rates.disk,
         curve=plan.speed_curve(budget, context, rates),
+    )
+    if not isinstance(budget, DeviceBudget):
+        return result
+    return replace(
+        result,
+        device=budget.card.name,
+        device_memory=budget.device_limit,
+        min_device_memory=budget.least_device(needs),
+        device_resident_bytes=decoding.device_bytes + plain_bytes(blueprint),
+        copied_bytes_per_token=budget.tiling.scanned_bytes - decoding.device_bytes,
+        copy_rate=rates.copy,
+        device_measured=not isinstance(device, Card),
+    )
+
+
+def _compute_rates(blueprint: Blueprint, device: Accelerator | Card | None) -> tuple[float, ...]:
+    if isinstance(device, Card):
+        return plan.ASSUMED_CARD_RATES
+    largest = max(blueprint.tiling.matrices, key=lambda matrix: matrix.nbytes, default=None)
+    stored = largest.dtype if largest else dtype_name(blueprint.dtype)
+    if device:
+        return *measure_products(device, blueprint.dtype, stored), measure_copies(device)
+    return measure_kernels(
+        choose_kernels(), blueprint.dtype, stored, blueprint.tiling.scanned_bytes
     )
 
 

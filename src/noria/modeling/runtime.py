@@ -1,11 +1,10 @@
 """A loaded model's share of the machine: its tiles, its budget and its lock."""
 
 import contextlib
-import ctypes
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -13,11 +12,15 @@ import torch
 
 from noria.errors import NoriaError
 from noria.kernels.choice import Kernels
-from noria.kernels.product import Operand
+from noria.kernels.product import Operand, as_tensors, assemble
 from noria.modeling.heap import Heap, TidyBeforeOperators
 from noria.planning.budget import Budget
+from noria.planning.device import DeviceBudget
 from noria.planning.footprint import PassShape, kv_bytes
 from noria.sizes import KIB, format_size
+from noria.streaming.accelerator import is_out_of_memory
+from noria.streaming.device_stage import DeviceStage
+from noria.streaming.rows import gather_rows
 from noria.streaming.store import TileStore
 from noria.streaming.trace import Trace
 
@@ -35,7 +38,20 @@ class Stats:
     stall_seconds: float  # spent waiting for them
     pass_seconds: float
     memory: int  # the budget
-    resident_bytes: int  # of weights
+    resident_bytes: int  # of weights, in RAM and on the device
+    device_memory: int = 0  # its budget
+    device_resident_bytes: int = 0
+    bytes_copied: int = 0  # to the device, since the model was loaded
+
+
+@contextlib.contextmanager
+def explaining_out_of_memory(budget: Budget) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(budget, DeviceBudget) and is_out_of_memory(error):
+            raise budget.out_of_memory() from error
+        raise
 
 
 class Runtime:
@@ -43,36 +59,43 @@ class Runtime:
 
     def __init__(
         self,
-        store: TileStore,
+        supply: TileStore | DeviceStage,
         budget: Budget,
         kernels: Kernels,
         plain_bytes: int,
         trace: Trace | None,
     ) -> None:
-        self.store, self.budget, self.kernels = store, budget, kernels
+        self.supply, self.budget, self.kernels = supply, budget, kernels
+        self.stage = stage = supply if isinstance(supply, DeviceStage) else None
+        self.store: TileStore = supply.host if isinstance(supply, DeviceStage) else supply
+        self.device = stage.device.device if stage else torch.device("cpu")
+        self.device_type = self.device.type
         self.lock = threading.RLock()
-        self.heap = Heap()
+        self.heap = Heap(stage.device.reserved, stage.device.trim) if stage else Heap()
         self.in_pass = False
         self.pass_started: float | None = None
-        self.dtypes: list[torch.dtype] = [getattr(torch, m.dtype) for m in store.tiling.matrices]
+        self.dtypes: list[torch.dtype] = [getattr(torch, m.dtype) for m in supply.tiling.matrices]
         self._plain_bytes, self._trace = plain_bytes, trace
         self._passes, self._pass_seconds = 0, 0.0
         self._needs = budget.short_needs()  # of the latest pass
         self._copy_bytes = 0  # the largest whole copy that a pass has taken
         self._caches: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
-        self._release = weakref.finalize(self, store.close)
+        self._release = weakref.finalize(self, supply.close)
         self._release.atexit = False
 
     def stats(self) -> Stats:
-        store = self.store
-        tiles = store.tiling.weight_bytes(store.placement.resident_tiles)
+        store, budget = self.store, self.budget
+        host, device = budget.tile_bytes(self.supply.placement)
         return Stats(
             passes=self._passes,
             bytes_read=store.bytes_read,
             stall_seconds=store.stall_seconds,
             pass_seconds=self._pass_seconds,
             memory=self.budget.total,
-            resident_bytes=self._plain_bytes + tiles,
+            resident_bytes=self._plain_bytes + host + device,
+            device_memory=budget.device_limit if isinstance(budget, DeviceBudget) else 0,
+            device_resident_bytes=self._plain_bytes + device if self.stage else 0,
+            bytes_copied=self.stage.uplink.bytes_copied if self.stage else 0,
         )
 
     def close(self) -> None:
@@ -114,35 +137,41 @@ class Runtime:
 
     def run_pass(self, kind: str, shape: PassShape, cache: object, forward: Callable[[], T]) -> T:
         """Makes room or refuses, then computes. The caller holds the lock."""
-        needs, store = self.needs(shape, cache), self.store
+        needs, supply = self.needs(shape, cache), self.supply
         placement = self.budget.place(needs, self._describe(shape, cache))
-        if placement != store.placement:
-            self.heap.trim()  # tiles may be about to take the room of what earlier passes freed
-        self.heap.allow(self.budget.heap_allowance(shape, needs, placement), needs)
-        store.place(placement)
-        self._needs, start, finished = needs, time.perf_counter(), None
-        try:
-            self.in_pass, self.pass_started = True, start
-            store.begin_pass(kind)
-            if self.heap.tight and shape.tokens > 1 and self.budget.is_large(shape):
-                with TidyBeforeOperators(self.heap):
+        start, finished = time.perf_counter(), None
+        with self.explaining_out_of_memory():
+            if placement != supply.placement:
+                self.heap.trim()  # tiles may be about to take the room of what passes freed
+            self.heap.allow(self.budget.heap_allowance(shape, needs, placement), needs)
+            self.heap.tight &= self.stage is None  # trimming a device would wait for all its work
+            supply.place(placement)
+            self._needs = needs
+            try:
+                self.in_pass, self.pass_started = True, start
+                supply.begin_pass(kind)
+                if self.heap.tight and shape.tokens > 1 and self.budget.is_large(shape):
+                    with TidyBeforeOperators(self.heap):
+                        result = forward()
+                else:
                     result = forward()
-            else:
-                result = forward()
-            finished = kind
-        finally:
-            self.in_pass, self.pass_started = False, None
-            store.schedule.end(finished)
-            self._pass_seconds += time.perf_counter() - start
-        if placement.resident_tiles == store.tiling.count:
-            store.load_resident()  # lookup tables too, which no pass reads whole
-        store.verify_files()
+                finished = kind
+            finally:
+                self.in_pass, self.pass_started = False, None
+                supply.end_pass(finished)
+                self._pass_seconds += time.perf_counter() - start
+        if not self.stage and placement.resident_tiles == self.store.tiling.count:
+            self.store.load_resident()  # lookup tables too, which no pass reads whole
+        self.store.verify_files()
         self._passes += 1
         if self._trace:
             self._trace.span("pass", f"pass {self._passes}", start, **shape._asdict())
         if self.heap.tight:
             self.heap.tidy()
         return result
+
+    def explaining_out_of_memory(self) -> contextlib.AbstractContextManager[None]:
+        return explaining_out_of_memory(self.budget)
 
     def multiply(
         self,
@@ -157,31 +186,30 @@ class Runtime:
             if self.in_pass:  # the path of every token, so no context manager
                 if self.heap.tight:
                     self.heap.tidy()
-                pieces = self.store.pieces(matrix, first_row, operand.rows)
-                return self.kernels.multiply(x.contiguous(), operand, bias, pieces)
+                return self._multiply(x, matrix, first_row, operand, bias)
             tokens = x.numel() // x.shape[-1]
             with self._using(matrix, "a product with", 6 * tokens * (operand.rows + operand.cols)):
-                pieces = self.store.pieces(matrix, first_row, operand.rows)
-                return self.kernels.multiply(x.contiguous(), operand, bias, pieces)
+                return self._multiply(x, matrix, first_row, operand, bias)
 
-    def gather(self, matrix: int, rows: torch.Tensor) -> torch.Tensor:
-        """Stored rows by number, each read once."""
-        stored = self.store.tiling.matrices[matrix]
-        wanted, places = (
-            rows.flatten().unique(return_inverse=True) if rows.numel() > 1 else (rows, None)
-        )
-        numbers = wanted.flatten().tolist()
-        with self._using(
-            matrix, "rows of", 0 if self.in_pass else 3 * rows.numel() * stored.row_bytes
-        ):
-            out = torch.empty(len(numbers), stored.cols, dtype=self.dtypes[matrix], device="cpu")
-            start = 0
-            for end, number in enumerate(numbers, 1):
-                if end == len(numbers) or numbers[end] != number + 1:
-                    address = out.data_ptr() + start * stored.row_bytes
-                    self.store.copy_rows(matrix, numbers[start], end - start, address)
-                    start = end
-        return (out if places is None else out[places]).view(*rows.shape, stored.cols)
+    def _multiply(
+        self,
+        x: torch.Tensor,
+        matrix: int,
+        first_row: int,
+        operand: Operand,
+        bias: torch.Tensor | None,
+    ) -> torch.Tensor:
+        if self.stage:
+            runs = self.stage.runs(matrix, first_row, operand.rows)
+            return self.stage.device.multiply(x, operand, bias, runs)
+        pieces = self.store.pieces(matrix, first_row, operand.rows)
+        return self.kernels.multiply(x.contiguous(), operand, bias, pieces)
+
+    def gather(self, matrix: int, rows: Sequence[int]) -> torch.Tensor:
+        """Stored rows by number."""
+        nbytes = 3 * len(rows) * self.store.tiling.matrices[matrix].row_bytes
+        with self._using(matrix, "rows of", 0 if self.in_pass else nbytes):
+            return gather_rows(self.store, matrix, rows, self.device)
 
     def copy(
         self, matrix: int, first_row: int, rows: int, operator: str, room: int
@@ -191,20 +219,20 @@ class Runtime:
         nbytes = rows * stored.row_bytes
         purpose = f"{operator}, which needs a whole copy ({format_size(nbytes)}) of"
         with self._using(matrix, purpose, nbytes + room):
-            out = torch.empty(rows, stored.cols, dtype=self.dtypes[matrix], device="cpu")
-            if not (self.in_pass and rows == stored.rows):
+            out = torch.empty(rows, stored.cols, dtype=self.dtypes[matrix], device=self.device)
+            if self.stage:
+                self.stage.device.assemble(out, self.stage.runs(matrix, first_row, rows))
+            elif self.in_pass and rows == stored.rows:  # so that the next pass prefetches it
+                operand = Operand(rows, stored.cols, out.dtype, False)
+                assemble(out, as_tensors(self.store.pieces(matrix, 0, rows), operand))
+            else:
                 self.store.copy_rows(matrix, first_row, rows, out.data_ptr())
-                return out
-            for batch in self.store.pieces(matrix, 0, rows):  # so that the next pass prefetches it
-                for address, first, count in zip(batch[::3], batch[1::3], batch[2::3], strict=True):
-                    target = out.data_ptr() + first * stored.row_bytes
-                    ctypes.memmove(target, address, count * stored.row_bytes)
             return out
 
     @contextlib.contextmanager
     def _using(self, matrix: int, purpose: str, nbytes: int) -> Iterator[None]:
         """Holds the store, with room for `nbytes` that no pass announced."""
-        with self.lock:
+        with self.lock, self.explaining_out_of_memory():
             self.check_usable()
             if nbytes > _FREE_COPY_BYTES:
                 self._make_room(nbytes, f"{purpose} {self.store.tiling.matrices[matrix].name}")
@@ -220,5 +248,5 @@ class Runtime:
         placement = self.budget.place(needs, purpose)
         if self.in_pass:
             self._needs, self._copy_bytes = needs, max(nbytes, self._copy_bytes)
-        if any(new < old for new, old in zip(placement, self.store.placement, strict=True)):
-            self.store.place(placement)
+        if any(new < old for new, old in zip(placement, self.supply.placement, strict=True)):
+            self.supply.place(placement)

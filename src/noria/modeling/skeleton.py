@@ -35,7 +35,7 @@ def computed_tensors(model: PreTrainedModel, absent: Collection[str]) -> dict[st
     return computed | {name: model.get_parameter_or_buffer(name) for name in absent}
 
 
-def compute_tensors(model: PreTrainedModel, absent: Collection[str]) -> None:
+def compute_tensors(model: PreTrainedModel, absent: Collection[str], device: torch.device) -> None:
     """Must run before the weights are attached, which it would otherwise overwrite."""
     for tensor in model.state_dict(keep_vars=True).values():
         tensor._is_hf_initialized = True
@@ -49,6 +49,8 @@ def compute_tensors(model: PreTrainedModel, absent: Collection[str]) -> None:
                 f"The checkpoint lacks {', '.join(absent)}, which would be random. "
                 "Use a complete checkpoint."
             )
+    for name, tensor in computed_tensors(model, absent).items():
+        set_tensor(model, name, tensor.to(device))
 
 
 def set_tensor(model: PreTrainedModel, name: str, tensor: torch.Tensor) -> None:

@@ -21,7 +21,7 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 HOW_TO_CHANGE = (
     "Streamed weights are read-only. To change one, replace it with a copy: "
     "module.weight = torch.nn.Parameter(module.weight.clone()). "
-    "To compute in another dtype, pass dtype= to noria.load."
+    "To compute in another dtype or on another device, pass dtype= or device= to noria.load."
 )
 
 
@@ -41,7 +41,7 @@ class StreamedWeight(Tensor):
         offset = int(like.storage_offset())
         with torch.inference_mode(False):  # or autograd could not treat it as a view
             self: StreamedWeight = Tensor._make_wrapper_subclass(
-                cls, like.shape, like.stride(), offset, dtype=like.dtype, device=torch.device("cpu")
+                cls, like.shape, like.stride(), offset, dtype=like.dtype, device=runtime.device
             )
         self.runtime, self.matrix, self.like = runtime, matrix, like
         torch._C._set_throw_on_mutable_data_ptr(self)  # an error, where C++ would follow null
@@ -125,7 +125,7 @@ def _last_item(like: Tensor) -> int:
 def _whole(weight: StreamedWeight, operator: str) -> Tensor:
     like = weight.like
     if not like.numel():
-        return torch.empty_like(like, device="cpu")
+        return torch.empty_like(like, device=weight.runtime.device)
     cols, first = weight.runtime.store.tiling.matrices[weight.matrix].cols, weight.first_row
     offset = int(like.storage_offset())
     last = _last_item(like)
@@ -141,14 +141,22 @@ def _refuse(weight: StreamedWeight, action: str) -> NoReturn:
 
 def _product(x: Any, weight: StreamedWeight, operand: Operand | None, bias: Any = None) -> Any:
     """NotImplemented for anything unusual, which torch then computes or rejects in its own way."""
-    if operand is None or type(x) not in _PLAIN or not (x.is_cpu and x.ndim and x.numel()):
+    runtime = weight.runtime
+    if operand is None or not (_is_operand(x, runtime) and x.ndim and x.numel()):
         return NotImplemented
     depth, width = operand[:2] if operand.summed else operand[1::-1]
     if x.shape[-1] != depth or x.dtype != weight.like.dtype or x.is_neg():
         return NotImplemented
-    if bias is not None and (type(bias) not in _PLAIN or not bias.is_cpu or bias.shape != (width,)):
+    if bias is not None and not (_is_operand(bias, runtime) and bias.shape == (width,)):
         return NotImplemented
-    return weight.runtime.multiply(x, weight.matrix, weight.first_row, operand, bias)
+    return runtime.multiply(x, weight.matrix, weight.first_row, operand, bias)
+
+
+def _is_operand(x: Any, runtime: Runtime) -> bool:
+    """The C kernels need real memory. A device's products are torch's, which take any tensor."""
+    if not runtime.stage:
+        return type(x) in _PLAIN and x.is_cpu
+    return isinstance(x, Tensor) and type(x) is not StreamedWeight and x.device == runtime.device
 
 
 def _layer(x: Any, weight: Any, bias: Any, linear: bool) -> Any:
@@ -158,10 +166,11 @@ def _layer(x: Any, weight: Any, bias: Any, linear: bool) -> Any:
     operand = weight.for_linear if linear else weight.for_mm
     if operand is None or is_transformed():
         return NotImplemented
-    if torch.is_autocast_enabled("cpu"):  # it would cast a whole copy of the weight
-        with torch.autocast("cpu", enabled=False):
+    kind = weight.runtime.device_type
+    if kind != "meta" and torch.is_autocast_enabled(kind):  # it would cast a whole copy
+        with torch.autocast(kind, enabled=False):
             out = _layer(x.to(weight.like.dtype), weight, bias, linear)
-        return out if out is NotImplemented else out.to(torch.get_autocast_dtype("cpu"))
+        return out if out is NotImplemented else out.to(torch.get_autocast_dtype(kind))
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         # Autograd keeps the lazy weight, and its backward product streams it again.
         with torch._C.DisableTorchFunctionSubclass():
@@ -200,16 +209,17 @@ def _lookup(weight: Any, indices: Any, *_: Any, wraps: bool = False) -> Any:
     operand = getattr(weight, "for_linear", None)
     if not operand or operand.summed or getattr(indices, "dtype", 0) not in (torch.long, torch.int):
         return NotImplemented
-    if indices.numel():
-        low, high = (int(bound) for bound in indices.aminmax())
+    if numbers := indices.flatten().tolist():
+        low, high = min(numbers), max(numbers)
         if low < -operand.rows * wraps or high >= operand.rows:
             raise NoriaError(
                 f"{weight.label} has no row {high if high >= operand.rows else low}: it has "
                 f"{operand.rows}. Check that the token ids come from this model's tokenizer, and "
                 "that the text is within its context."
             )
-    rows = (indices % operand.rows if wraps else indices) + weight.first_row
-    return weight.runtime.gather(weight.matrix, rows).to(weight.like.dtype)
+    numbers = [number % operand.rows + weight.first_row for number in numbers]
+    rows = weight.runtime.gather(weight.matrix, numbers)
+    return rows.view(*indices.shape, operand.cols).to(weight.like.dtype)
 
 
 def _index(weight: Any, indices: Sequence[Any]) -> Any:

@@ -14,12 +14,14 @@ SHORT_PROMPT, SHORT_CONTEXT = 32, 128
 # Two runs of one command differ by a few MB, and the least budget that we name must work again.
 PROCESS_JITTER = 8 * MIB
 
-LEAST_RING_TILES, USEFUL_RING_TILES, MOST_RING_TILES = 2, 6, 24
+# A useful ring has a tile for each reader, and some more for the products.
+LEAST_RING_TILES, USEFUL_RING_TILES, MOST_RING_TILES = 2, 12, 24
 
 
 class Placement(NamedTuple):
     ring_bytes: int
-    resident_tiles: int  # a prefix of the ranked tiles
+    resident_tiles: int  # in RAM: a prefix of the ranked tiles
+    device_tiles: int = 0  # on the device: those of a prefix of the ranked blocks
 
 
 def place(tiling: Tiling, room: int) -> Placement:
@@ -100,16 +102,29 @@ class Budget:
             raise self.refusal(needs, purpose)
         return place(self.tiling, self._room(needs))
 
+    @property
+    def host_tiling(self) -> Tiling:
+        """The tiles, in the order that RAM takes them."""
+        return self.tiling
+
+    def tile_bytes(self, placement: Placement) -> tuple[int, int]:
+        """The bytes of weights that are resident in RAM, and on the device."""
+        return self.tiling.weight_bytes(placement.resident_tiles), 0
+
     def _room(self, needs: int) -> int:
         room = self.total - self.fixed - needs
         return room - min(self.cushion, (room - least_room(self.tiling)) // 3)
 
     def refusal(self, needs: int, purpose: str) -> BudgetError:
         least = self.least(needs)
-        size = format_budget(least)
-        option = f"--memory {size}" if self.whole_process else f'memory="{size}"'
+        option = self.option("memory", least)
         return BudgetError(
             f"The memory budget is too small for {purpose}. "
             f"The least that would do is {option} (it is {format_size(self.total)} now).",
             least,
         )
+
+    def option(self, name: str, nbytes: int) -> str:
+        """As the user would write it."""
+        size = format_budget(nbytes)
+        return f"--{name.replace('_', '-')} {size}" if self.whole_process else f'{name}="{size}"'

@@ -1,15 +1,18 @@
 """What a budget buys: the bytes that stay, the bytes that stream, and the speed that follows."""
 
+import math
 from dataclasses import dataclass, replace
 
 from noria.planning.budget import SHORT_CONTEXT, Budget
 from noria.planning.footprint import PassShape
 
 ASSUMED_DISK_RATE = 2e9  # an ordinary NVMe disk
+# For a card that is not here: a modest one, on 16 lanes of PCIe 3.
+ASSUMED_CARD_RATES = 250e9, 10e12, 12e9
 # Measured on Llama shapes: transformers' Python and small operators, between the products.
 _LAYER_SECONDS = 0.6e-3
-# The share of the shorter of reading and computing that the longer does not hide. They compete
-# for memory bandwidth, and the ring is finite.
+# The share of the second slowest stage that the slowest does not hide. They compete for memory
+# bandwidth, and the rings are finite.
 _UNHIDDEN = 0.15
 
 
@@ -18,6 +21,7 @@ class Rates:
     disk: float  # bytes per second, read directly
     compute: float  # bytes of weights per second, multiplied with one token
     flops: float  # per second, with many tokens
+    copy: float = math.inf  # bytes per second, from RAM to the device
 
 
 @dataclass(frozen=True)
@@ -39,39 +43,51 @@ class Plan:
     memory: int
     min_memory: int
     context: int
-    resident_bytes: int
-    streamed_bytes_per_token: int
+    resident_bytes: int  # in RAM and on the device
+    streamed_bytes_per_token: int  # from the disk
     seconds_per_token: float
     prompt_tokens_per_second: float
-    limit: str  # "disk" or "compute"
+    limit: str  # "disk", "copy" or "compute"
     disk_rate: float  # bytes per second
     curve: tuple[Point, ...]  # from the least budget to one that holds the model
+    device: str = "cpu"
+    device_memory: int = 0
+    min_device_memory: int = 0
+    device_resident_bytes: int = 0
+    copied_bytes_per_token: int = 0  # to the device
+    copy_rate: float | None = None
+    device_measured: bool = True  # False for a card that is not here, whose rates are assumed
 
 
 @dataclass(frozen=True)
 class Decoding:
     resident_bytes: int  # in tiles
+    device_bytes: int  # of those
     streamed_bytes: int
     disk_seconds: float
+    copy_seconds: float
     compute_seconds: float
 
     @property
     def seconds(self) -> float:
-        shorter, longer = sorted((self.disk_seconds, self.compute_seconds))
+        _, shorter, longer = sorted((self.disk_seconds, self.copy_seconds, self.compute_seconds))
         return longer + _UNHIDDEN * shorter
 
     @property
     def limit(self) -> str:
-        return "disk" if self.disk_seconds > self.compute_seconds else "compute"
+        stages = {"compute": self.compute_seconds, "copy": self.copy_seconds}
+        stages["disk"] = self.disk_seconds
+        return max(stages, key=stages.__getitem__)
 
 
 def estimate_decoding(budget: Budget, context: int, rates: Rates) -> Decoding:
     tiling = budget.tiling
     placement = budget.place(budget.needs(PassShape(1, 1, context)), f"{context} tokens")
-    resident = tiling.weight_bytes(placement.resident_tiles)
-    streamed = max(0, tiling.scanned_bytes - resident)
+    host, device = budget.tile_bytes(placement)
+    streamed = max(0, tiling.scanned_bytes - host - device)
+    copy = (tiling.scanned_bytes - device) / rates.copy
     compute = tiling.scanned_bytes / rates.compute + budget.model.layers * _LAYER_SECONDS
-    return Decoding(resident, streamed, streamed / rates.disk, compute)
+    return Decoding(host + device, device, streamed, streamed / rates.disk, copy, compute)
 
 
 def scanned_weights(budget: Budget) -> int:

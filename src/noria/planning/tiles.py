@@ -1,6 +1,7 @@
 """Cuts matrices into tiles, and orders the tiles so that every prefix is worth keeping resident."""
 
 import bisect
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -94,21 +95,30 @@ class Tiling:
         scanned = np.flatnonzero(is_scanned)
         if len(scanned):
             scanned = scanned[order(each_tile([m.nbytes for m in matrices])[scanned])]
-        ranked = np.concatenate([scanned, np.flatnonzero(~is_scanned)])
-        ends = np.cumsum(np.append(0, span[ranked]))
-        home = np.empty_like(span)
-        home[ranked] = ends[:-1]
 
         self.matrix = each_tile(range(len(matrices))).data
         self.first_row, self.rows = first_row.data, rows.data
         self.offset, self.nbytes, self.span = offset.data, nbytes.data, span.data
-        self.home = home.data  # its place in the arena, which is laid out in order of rank
-        self.ranked = ranked.data
         self.largest_span = int(span.max(initial=ALIGNMENT))
-        self.scanned_span, self.total_span = int(ends[len(scanned)]), int(ends[-1])
+        self.scanned_span, self.total_span = int(span[scanned].sum()), int(span.sum())
         self.scanned_tiles, self.scanned_bytes = len(scanned), int(nbytes[scanned].sum())
+        self._rank(np.concatenate([scanned, np.flatnonzero(~is_scanned)]))
+
+    def _rank(self, ranked: Integers) -> None:
+        ends = np.cumsum(np.append(0, np.asarray(self.span)[ranked]))
+        home = np.empty(self.count, dtype=np.int64)
+        home[ranked] = ends[:-1]
+        self.ranked = ranked.data
+        self.home = home.data  # a tile's place in the arena, which is laid out in order of rank
         self._ends = ends.data
-        self._payload = np.cumsum(np.append(0, nbytes[ranked])).data
+        self._payload = np.cumsum(np.append(0, np.asarray(self.nbytes)[ranked])).data
+
+    def ranked_last(self, tiles: Sequence[int]) -> "Tiling":
+        """The same tiles, with these at the end of the scanned ones."""
+        scanned, rest = np.split(np.asarray(self.ranked), [self.scanned_tiles])
+        last, tiling = np.array(tiles, dtype=np.int64), copy.copy(self)
+        tiling._rank(np.concatenate([scanned[~np.isin(scanned, last)], last, rest]))
+        return tiling
 
     def tiles_of(self, matrix: int, first_row: int, rows: int) -> range:
         first, step = self.first_tile[matrix], self.tile_rows[matrix]

@@ -8,6 +8,8 @@ from array import array
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import numpy as np
+
 from noria.kernels.product import Pieces
 from noria.planning import budget
 from noria.planning.budget import Placement
@@ -21,6 +23,8 @@ from noria.streaming.trace import Trace
 from noria.system import ALIGNMENT
 
 READER_THREADS = 8
+
+_HERE, _ON_DEVICE = 1, 2
 
 
 class TileStore:
@@ -48,7 +52,7 @@ class TileStore:
         self._ring_arena = Arena(min(room, budget.MOST_RING_TILES * tiling.largest_span), huge)
         self._buffer = Arena(budget.copy_buffer_bytes(tiling), huge=False)
 
-        self._loaded = bytearray(tiling.count)  # resident, and read
+        self._loaded = bytearray(tiling.count)  # 0, or where a resident tile has been read to
         self._whole: dict[int, tuple[Pieces]] = {}  # for matrices with every tile loaded
         self._ring = Ring(0)
         self._pending: dict[int, tuple[Read, int | None]] = {}  # with its place in the ring
@@ -69,7 +73,7 @@ class TileStore:
         """Evicts at once. Tiles that become resident are read when a pass reaches them."""
         if placement == self.placement:
             return
-        self._restart()
+        self.restart()
         self._interrupted = True
         self._whole.clear()
         for tile in self.tiling.ranked[placement.resident_tiles : self.placement.resident_tiles]:
@@ -77,27 +81,30 @@ class TileStore:
         self._arena.release_from(self.tiling.arena_bytes(placement.resident_tiles))
         self._ring_arena.release_from(placement.ring_bytes)
         self.placement = placement
-        self._restart()
+        self.restart()
 
     def begin_pass(self, kind: str) -> None:
         if self.schedule.begin(kind) or self._interrupted:
-            self._restart()
+            self.restart()
         if 0 in self._loaded:
             self._interrupted = True
-            self._top_up()
+            self.top_up()
             self._interrupted = False
+
+    def end_pass(self, kind: str | None) -> None:
+        self.schedule.end(kind)
 
     def load_resident(self) -> None:
         """Reads every resident tile now, rather than when it is wanted."""
-        if self._loaded.count(1) == self.placement.resident_tiles:
+        if self._loaded.count(_HERE) == self.placement.resident_tiles:
             return
-        self._restart()
+        self.restart()
         self._interrupted = True
         for tile in sorted(self.tiling.ranked[: self.placement.resident_tiles]):
             if not self._loaded[tile]:
                 self._submit(tile)
         while self._pending:
-            self._receive(next(iter(self._pending)))
+            self.receive(next(iter(self._pending)))
         self._interrupted = False
 
     def pieces(self, matrix: int, first_row: int, rows: int) -> Iterable[Pieces]:
@@ -109,7 +116,7 @@ class TileStore:
 
     def _stream(self, matrix: int, first_row: int, rows: int) -> Iterator[Pieces]:
         if self._interrupted:
-            self._restart()
+            self.restart()
         self._interrupted = True
         tiling, stored = self.tiling, self.tiling.matrices[matrix]
         batch, all_loaded = array("q"), rows == stored.rows
@@ -120,13 +127,11 @@ class TileStore:
             else:
                 all_loaded = False
                 # Work on what is here before waiting, and leave most of the ring to the readers.
-                ready = tile in self._pending and self._pending[tile][0].done
-                if batch and not (
-                    ready and 4 * len(slots) * tiling.span[tile] < self._ring.capacity
-                ):
+                is_small = 4 * len(slots) * tiling.span[tile] < self._ring.capacity
+                if batch and not (is_small and self.has_arrived(tile)):
                     yield from self._lend(stored.name, batch, slots)
                     batch, slots = array("q"), []
-                address, slot = self._receive(tile)
+                address, slot = self.receive(tile)
                 slots += [] if slot is None else [slot]
             start = max(first_row, tiling.first_row[tile])
             stop = min(first_row + rows, tiling.first_row[tile] + tiling.rows[tile])
@@ -143,20 +148,36 @@ class TileStore:
         if self._trace:
             self._trace.span("compute", name, start, tiles=len(batch) // 3)
         if slots:
-            for slot in slots:
-                self._ring.give_back(slot)
-            self._top_up()
+            self.give_back(slots)
 
-    def _receive(self, tile: int) -> tuple[int, int | None]:
+    def give_back(self, slots: list[int]) -> None:
+        for slot in slots:
+            self._ring.give_back(slot)
+        self.top_up()
+
+    def has_arrived(self, tile: int) -> bool:
+        pending = self._pending.get(tile)
+        return pending[0].done if pending else self._loaded[tile] == _HERE
+
+    def is_coming(self, tile: int) -> bool:
+        """If not, `receive` starts the ring afresh, so no slot of it may be in use."""
+        return tile in self._pending or self._loaded[tile] == _HERE
+
+    def hand_over(self, tile: int) -> None:
+        """The device will keep this tile, so prefetch passes it by."""
+        self._loaded[tile] = _ON_DEVICE
+
+    def receive(self, tile: int) -> tuple[int, int | None]:
         """Waits for a tile. Returns its address, and its place in the ring if it is there."""
-        if tile not in self._pending:
+        if not self.is_coming(tile):
             self._cancel()
-            if self._loaded[tile]:
-                return self._home(tile), None
+        if self._loaded[tile] == _HERE:
+            return self._home(tile), None
+        if tile not in self._pending:
             self.schedule.seek(tile)
             self._submit(tile)
             self.schedule.advance()
-            self._top_up()
+            self.top_up()
         read, slot = self._pending[tile]
         if not read.done:
             start = time.perf_counter()
@@ -169,11 +190,11 @@ class TileStore:
         del self._pending[tile]
         self._unverified.add(read.file)
         if slot is None:
-            self._loaded[tile] = 1
+            self._loaded[tile] = _HERE
             return self._home(tile), None
         return self._ring_arena.address + slot + self.tiling.offset[tile] % ALIGNMENT, slot
 
-    def _top_up(self) -> None:
+    def top_up(self) -> None:
         while self._prefetch and (tile := self.schedule.peek(self._loaded)) is not None:
             if tile in self._pending or not self._submit(tile):
                 return
@@ -203,19 +224,34 @@ class TileStore:
         for tile, (read, slot) in pending.items():
             if slot is None and read.done and not read.error:
                 self._unverified.add(read.file)
-                self._loaded[tile] = 1
+                self._loaded[tile] = _HERE
         self._ring = Ring(self.placement.ring_bytes)
 
-    def _restart(self) -> None:
+    def restart(self, on_device: bytearray | None = None) -> None:
+        """`on_device` flags the tiles that have been handed over, if that may have changed."""
         self._interrupted = True
         self._cancel()
+        if on_device is not None:
+            loaded = np.frombuffer(self._loaded, dtype=np.uint8)
+            loaded[loaded == _ON_DEVICE] = 0
+            loaded[np.frombuffer(on_device, dtype=bool)] = _ON_DEVICE
         self.schedule.rewind()
         self._interrupted = False
 
     @property
     def fits(self) -> bool:
         """A model that fits goes through the page cache, so that its next start is warm."""
-        return self.placement.resident_tiles >= self.tiling.scanned_tiles
+        _, host, device = self.placement
+        return host + device >= self.tiling.scanned_tiles
+
+    @property
+    def ring_address(self) -> int:
+        return self._ring_arena.address
+
+    def beyond(self, placement: Placement) -> tuple[int, int]:
+        """The addresses in the arena that a placement does not use."""
+        start, used = self._arena.address, self.tiling.arena_bytes(placement.resident_tiles)
+        return start + used, start + len(self._arena.view)
 
     def _home(self, tile: int) -> int:
         return self._arena.address + self.tiling.home[tile] + self.tiling.offset[tile] % ALIGNMENT
@@ -229,7 +265,7 @@ class TileStore:
             start = max(begin, tiling.offset[tile])
             nbytes = min(end, tiling.offset[tile] + tiling.nbytes[tile]) - start
             target = address + start - begin
-            if self._loaded[tile]:
+            if self._loaded[tile] == _HERE:
                 ctypes.memmove(target, self._home(tile) + start - tiling.offset[tile], nbytes)
             else:
                 self.copy_bytes(stored.file, start, nbytes, target)

@@ -1,0 +1,49 @@
+"""Copies from the host's memory to the device, pinning each source the first time."""
+
+import warnings
+from typing import Any
+
+import torch
+
+from noria.kernels.product import bytes_at
+from noria.streaming.accelerator import Accelerator
+from noria.system import ALIGNMENT
+
+
+class Uplink:
+    def __init__(self, device: Accelerator) -> None:
+        self.bytes_copied = 0
+        self._device = device
+        self._pinned: set[int] = set()
+        self._can_pin = not device.card.unified
+
+    def pin(self, address: int, nbytes: int) -> None:
+        """Pins the pages under a range, which shares none of them with another."""
+        start = address // ALIGNMENT * ALIGNMENT
+        if not self._can_pin or start in self._pinned:
+            return
+        if self._device.pin(start, address - start + nbytes):
+            self._pinned.add(start)
+            return
+        self._can_pin = False
+        warnings.warn(
+            f"Noria cannot pin {'more ' * bool(self._pinned)}memory for {self._device.card.name}. "
+            "It goes on unpinned, so copies to the device will be slower.",
+            stacklevel=2,
+        )
+
+    def unpin(self, start: int = 0, stop: int = 2**64) -> None:
+        """Before pages are given back to the system, with no copy under way."""
+        for address in [address for address in self._pinned if start <= address < stop]:
+            self._pinned.remove(address)
+            self._device.unpin(address)
+
+    def send(self, target: torch.Tensor, address: int) -> Any:
+        """Queues a copy, and returns the event that follows it."""
+        self._device.copy(target, bytes_at(address, len(target)))
+        self.bytes_copied += len(target)
+        return self._device.copies.record_event()
+
+    def drain(self) -> None:
+        """Waits for every copy, whatever books were lost to an interruption."""
+        self._device.copies.record_event().synchronize()

@@ -1,0 +1,17 @@
+import pytest
+
+from noria.streaming.store import TileStore
+from tests.simulated import poison
+
+
+@pytest.fixture(autouse=True)
+def poisoned_host_ring(monkeypatch):
+    """A slot that is given back is spoilt at once, as the next read might spoil it."""
+    give_back = TileStore.give_back
+
+    def poison_and_give_back(store, slots):
+        for slot in slots:
+            poison(store.ring_address + slot, 4096)
+        give_back(store, slots)
+
+    monkeypatch.setattr(TileStore, "give_back", poison_and_give_back)

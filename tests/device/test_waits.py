@@ -1,0 +1,61 @@
+"""Every wait in the pipeline is needed: with any one of them removed, the output is wrong."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import noria
+from tests.checkpoints import token_ids
+from tests.simulated import SimulatedDevice, on_device
+
+FOLDER = Path(noria.__file__).parent / "streaming"
+WAITS = [
+    (path.name, number)
+    for path in sorted(FOLDER.glob("*.py"))
+    if path.name != "device_rate.py"  # whose waits are for the clock
+    for number, line in enumerate(path.read_text().splitlines(), 1)
+    if re.search(r"\.(wait_event|synchronize|query)\(", line)
+]
+SLOW_COPIES = {"copy_delay": 6e-3, "compute_delay": 0}
+SLOW_COMPUTE = {"copy_delay": 0, "compute_delay": 2e-2}
+CASES = [
+    (0, 1.2, SLOW_COPIES),
+    (2, 1.2, SLOW_COPIES),
+    (2, 1.2, SLOW_COMPUTE),
+    (2, 0.1, SLOW_COMPUTE),
+]
+
+
+def is_right(folder, reference, host, card, device):
+    """Evicts and regrows, and uses weights out of turn while copies are under way."""
+    model = on_device(folder, host, card, device=device)
+    for tokens in (120 if card > 1 else 2, 1):
+        ids = token_ids(tokens)
+        if not torch.allclose(model(ids).logits, reference(ids).logits, atol=1e-4):
+            return False
+    model(token_ids(120 if card > 1 else 2))
+    for layer in (0, 2, 0, 1):
+        for name in ("self_attn.q_proj", "mlp.down_proj", "mlp.up_proj"):
+            path = f"model.layers.{layer}.{name}.weight"
+            if not torch.equal(model.get_parameter(path).clone(), reference.get_parameter(path)):
+                return False
+    return True
+
+
+def test_with_every_wait_the_output_is_right_and_each_is_reached(llama, reference):
+    seen = set()
+    for host, card, speeds in CASES:
+        device = SimulatedDevice(**speeds)
+        assert is_right(llama, reference, host, card, device)
+        seen |= device.waits.seen
+    assert seen == set(WAITS) and len(WAITS) >= 5
+
+
+@pytest.mark.parametrize("wait", WAITS, ids=lambda wait: f"{wait[0]}:{wait[1]}")
+def test_without_this_wait_the_output_is_wrong(llama, reference, wait):
+    assert not all(
+        is_right(llama, reference, host, card, SimulatedDevice(skipped_wait=wait, **speeds))
+        for host, card, speeds in CASES * 3
+    )
