@@ -4,9 +4,21 @@ import argparse
 import shutil
 from pathlib import Path
 
-from benchmarks import ablation, curve, fits, gpu, least, machine, peak, reference, simulated
+from benchmarks import (
+    ablation,
+    curve,
+    experts,
+    fits,
+    gpu,
+    least,
+    machine,
+    moe,
+    peak,
+    reference,
+    simulated,
+)
 
-MODULES = reference, fits, least, peak, ablation, curve, simulated, gpu
+MODULES = reference, fits, least, peak, ablation, curve, experts, moe, simulated, gpu
 TABLES = {module.__name__.split(".")[1]: module for module in MODULES}
 
 parser = argparse.ArgumentParser(
@@ -18,7 +30,7 @@ parser = argparse.ArgumentParser(
 parser.add_argument("tables", nargs="*", help="which to measure (default: all)")
 parser.add_argument("--rounds", type=int, default=3)
 parser.add_argument(
-    "--disk", type=Path, default=Path(__file__).parent / ".work", help="a folder with 55 GB free"
+    "--disk", type=Path, default=Path(__file__).parent / ".work", help="a folder with 110 GB free"
 )
 parser.add_argument("--keep", action="store_true", help="keep the checkpoints for the next run")
 arguments = parser.parse_args()

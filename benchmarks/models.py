@@ -66,6 +66,9 @@ class RandomWeights:
     def __call__(self, shape: tuple[int, ...]) -> np.ndarray:
         if len(shape) == 1:
             return np.full(shape, 0x3F80, dtype=np.uint16)  # ones, for norms
+        if (count := math.prod(shape)) < len(self._pool) // 2:
+            start = self._random.integers(len(self._pool) - count)
+            return self._pool[start : start + count].reshape(shape)
         return np.resize(np.roll(self._pool, self._random.integers(len(self._pool))), shape)
 
 
@@ -82,9 +85,12 @@ def once(path: Path, nbytes: int, make: Callable[[], object]) -> Path:
 
 def checkpoint(work: Path, size: str, sparse: bool = False, tokenizer: bool = True) -> Path:
     folder = work / f"llama-{size}{'-sparse' * sparse}"
-    nbytes = 0 if sparse else weight_bytes(size)
-    once(folder, nbytes, lambda: write_llama(folder, size, sparse))
-    if tokenizer and not (folder / TOKENIZER_FILES[-1]).exists():
+    once(folder, 0 if sparse else weight_bytes(size), lambda: write_llama(folder, size, sparse))
+    return with_tokenizer(folder) if tokenizer else folder
+
+
+def with_tokenizer(folder: Path) -> Path:
+    if not (folder / TOKENIZER_FILES[-1]).exists():
         origin = Path(snapshot_download(SMOL, allow_patterns=TOKENIZER_FILES))
         for name in TOKENIZER_FILES:
             shutil.copyfile(origin / name, folder / name)
@@ -92,7 +98,6 @@ def checkpoint(work: Path, size: str, sparse: bool = False, tokenizer: bool = Tr
 
 
 def write_llama(folder: Path, size: str, sparse: bool) -> None:
-    folder.mkdir(exist_ok=True)
     layers, hidden, wide, heads, kv_heads, vocabulary = SHAPES[size]
     config = {
         "architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "bfloat16",
@@ -100,13 +105,21 @@ def write_llama(folder: Path, size: str, sparse: bool) -> None:
         "num_attention_heads": heads, "num_key_value_heads": kv_heads, "vocab_size": vocabulary,
         "max_position_embeddings": 8192, "tie_word_embeddings": size in TIED,
     }  # fmt: skip
-    (folder / "config.json").write_text(json.dumps(config))
+    write_shards(folder, config, {name: shape for name, _, shape in tensors(size)}, sparse)
 
-    shards: list[dict[str, tuple[int, ...]]] = [{}]
-    for name, _, shape in tensors(size):
-        if sum(map(math.prod, shards[-1].values())) > 2**30:
-            shards.append({})
+
+def write_shards(
+    folder: Path, config: dict[str, object], shapes: dict[str, tuple[int, ...]], sparse: bool
+) -> None:
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    shards: list[dict[str, tuple[int, ...]]] = []
+    filled = math.inf
+    for name, shape in shapes.items():
+        if filled > 2**30:
+            shards, filled = [*shards, {}], 0
         shards[-1][name] = shape
+        filled += math.prod(shape)
     weights, homes = RandomWeights(), {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"
@@ -122,7 +135,10 @@ def write_llama(folder: Path, size: str, sparse: bool) -> None:
             for shape in () if sparse else shard.values():
                 out.write(weights(shape).data)
             out.truncate(8 + len(text) + end)
-    index = {"metadata": {"total_size": weight_bytes(size)}, "weight_map": homes}
+    index = {
+        "metadata": {"total_size": 2 * sum(map(math.prod, shapes.values()))},
+        "weight_map": homes,
+    }
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
 
@@ -145,8 +161,14 @@ def _write_gguf(path: Path, size: str) -> None:
     writer.add_layer_norm_rms_eps(1e-6)
     writer.add_rope_dimension_count(hidden // heads)
     writer.add_vocab_size(vocabulary)
+    fill_gguf(writer, {name: shape for _, name, shape in tensors(size)})
+
+
+def fill_gguf(writer, shapes: dict[str, tuple[int, ...]]) -> None:
+    import gguf
+
     writer.add_tokenizer_model("no_vocab")
-    for _, name, shape in tensors(size):
+    for name, shape in shapes.items():
         if len(shape) == 1:  # llama.cpp wants norms in fp32
             writer.add_tensor_info(name, shape, np.dtype(np.float32), 4 * shape[0])
         else:
@@ -156,7 +178,7 @@ def _write_gguf(path: Path, size: str) -> None:
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     weights = RandomWeights()
-    for *_, shape in tensors(size):
+    for shape in shapes.values():
         writer.write_tensor_data(np.ones(shape, np.float32) if len(shape) == 1 else weights(shape))
     writer.close()
 

@@ -68,7 +68,11 @@ def memory_for(folder, share, dtype=None, trust_remote_code=False):
     """The budget that leaves room for about that share of the weights."""
     options = Options(dtype=dtype, trust_remote_code=trust_remote_code)
     budget = make_budget(draw_blueprint(Folder(folder, "test"), options), options)
-    return budget.fixed + budget.short_needs() + int(share * budget.tiling.total_span)
+    return budget.fixed + budget.short_needs() + int(share * span_of(budget.tiling))
+
+
+def span_of(tiling):
+    return tiling.total_span + tiling.routed_tiles * tiling.slot_bytes
 
 
 def streamed(folder, share=0.4, **arguments):

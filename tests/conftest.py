@@ -28,6 +28,13 @@ def reference(llama):
     return in_memory(llama)
 
 
+@pytest.fixture(scope="session")
+def mixtral(tmp_path_factory):
+    """A tiny fp32 mixture of 16 experts, 2 to a token, stored by the expert."""
+    folder = tmp_path_factory.mktemp("mixtral")
+    return write_checkpoint(folder, "mixtral", num_local_experts=16, intermediate_size=96)
+
+
 @pytest.fixture
 def copy(llama, tmp_path):
     """The same checkpoint, to change at will."""

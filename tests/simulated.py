@@ -29,6 +29,7 @@ from noria.modeling.costs import make_budget
 from noria.modeling.options import Options
 from noria.planning.device import Card
 from noria.streaming.accelerator import Accelerator
+from tests.checkpoints import span_of
 
 _END = object()
 
@@ -239,7 +240,7 @@ def budgets(folder, device, host_share, device_share, dtype=None):
     """`memory` and `device_memory` that leave room for about those shares of the weights."""
     options = Options(dtype=dtype)
     budget = make_budget(draw_blueprint(Folder(folder, "test"), options), options, device)
-    needs, span = budget.short_needs(), budget.tiling.total_span
+    needs, span = budget.short_needs(), span_of(budget.tiling)
     ring = 2 * budget.tiling.largest_span
     return {
         "memory": budget.fixed + ring + int(host_share * span),

@@ -1,5 +1,6 @@
 import pytest
 
+from noria.streaming.expert_cache import ExpertCache
 from noria.streaming.store import TileStore
 from tests.simulated import poison
 
@@ -15,3 +16,10 @@ def poisoned_host_ring(monkeypatch):
         give_back(store, slots)
 
     monkeypatch.setattr(TileStore, "give_back", poison_and_give_back)
+    claim = ExpertCache._read
+
+    def poison_and_read(cache, tile, slot):
+        poison(cache.slot_address(slot), 4096)
+        claim(cache, tile, slot)
+
+    monkeypatch.setattr(ExpertCache, "_read", poison_and_read)

@@ -113,7 +113,9 @@ def test_tiles_that_are_adjacent_in_the_ring_take_one_call(llama):
     weight, x = model.lm_head.weight, torch.ones(1, 128)
     before = device.calls
     torch.nn.functional.linear(x, weight)
-    assert device.calls - before <= len(stage.tiling.tiles_of(weight.matrix, 0, 1000)) / 2
+    assert (
+        device.calls - before <= len(stage.tiling.tiles_of(weight.stack.matrices[0], 0, 1000)) / 2
+    )
 
 
 @pytest.mark.parametrize("tokens", [8, 256])
@@ -176,6 +178,25 @@ def test_any_order_of_use_and_any_interruption_leaves_it_right(llama, reference,
     assert_same_logits(model, reference)
 
 
+@pytest.mark.parametrize(
+    ("host", "card"), [(0, 0), (0.4, 0), (0, 0.5), (0.4, 0.5), (2, 0.5), (0, 2)]
+)
+def test_experts_are_cached_in_both_tiers(mixtral, host, card):
+    model, reference = on_device(mixtral, host, card), in_memory(mixtral)
+    for tokens in (12, 100 if card else 5, 12):
+        assert_same_logits(model, reference, token_ids(tokens))
+    supply = runtime_of(model).supply
+    for _ in range(3):
+        before = noria.stats(model)
+        model(token_ids(1))
+    assert supply.stage.device.unpinned_copies == 0
+    if host and card:  # only the last two layers' arrivals may still be in both
+        in_ram, on_card = supply.experts.slots.held, supply.device_experts.slots.held
+        assert len(in_ram) > 20 < len(on_card) and len(in_ram.keys() & on_card.keys()) <= 24
+    if card == 2:
+        assert noria.stats(model).bytes_copied == before.bytes_copied
+
+
 def test_backward_streams_the_weights_again(llama, reference):
     gradients = []
     for model in (on_device(llama, 0.3, 1), reference):
@@ -227,7 +248,7 @@ def test_unified_memory_is_one_pool(llama, reference):
     model = noria.load(llama, device=device, memory=memory)
     assert_same_logits(model, reference)
     runtime = runtime_of(model)
-    ring, in_ram, on_card = runtime.supply.placement
+    ring, in_ram, on_card, *_ = runtime.supply.placement
     assert in_ram == 0 and 0 < on_card < runtime.store.tiling.scanned_tiles and not device.pinned
     assert runtime.budget.fixed + ring + noria.stats(model).device_memory <= memory
     with pytest.raises(noria.NoriaError, match=' memory="'):

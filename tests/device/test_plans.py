@@ -40,7 +40,7 @@ def test_a_placement_keeps_to_both_budgets_or_the_refusal_names_ones_that_do(
         named = {name: int(n) << 20 for name, n in re.findall(r"--([a-z-]+) (\d+)MiB", message)}
         total, device_total = named.get("memory", total), named.get("device-memory", device_total)
         budget = budget_of(total, device_total, unified)
-    ring, in_ram, on_card = budget.place(needs, "this")
+    ring, in_ram, on_card, *_ = budget.place(needs, "this")
     host_tiles = set(budget.host_tiling.ranked[:in_ram])
     card_tiles = {t for block in BLOCKS.ranked[: BLOCKS.holding(on_card)] for t in block.tiles}
     assert len(card_tiles) == on_card and not host_tiles & card_tiles

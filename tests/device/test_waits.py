@@ -1,5 +1,7 @@
 """Every wait in the pipeline is needed: with any one of them removed, the output is wrong."""
 
+import functools
+import itertools
 import re
 from pathlib import Path
 
@@ -7,7 +9,7 @@ import pytest
 import torch
 
 import noria
-from tests.checkpoints import token_ids
+from tests.checkpoints import in_memory, token_ids
 from tests.simulated import SimulatedDevice, on_device
 
 FOLDER = Path(noria.__file__).parent / "streaming"
@@ -44,18 +46,33 @@ def is_right(folder, reference, host, card, device):
     return True
 
 
-def test_with_every_wait_the_output_is_right_and_each_is_reached(llama, reference):
+def experts_are_right(folder, reference, host, card, device):
+    ids = token_ids(6)
+    logits = on_device(folder, host / 10, card / 10, device=device)(ids).logits
+    return torch.allclose(logits, reference(ids).logits, atol=1e-4)
+
+
+@pytest.fixture
+def checks(llama, reference, mixtral):
+    return {
+        "dense": functools.partial(is_right, llama, reference),
+        "routed": functools.partial(experts_are_right, mixtral, in_memory(mixtral)),
+    }
+
+
+def test_with_every_wait_the_output_is_right_and_each_is_reached(checks):
     seen = set()
-    for host, card, speeds in CASES:
+    for check, (host, card, speeds) in itertools.product(checks.values(), CASES):
         device = SimulatedDevice(**speeds)
-        assert is_right(llama, reference, host, card, device)
+        assert check(host, card, device)
         seen |= device.waits.seen
     assert seen == set(WAITS) and len(WAITS) >= 5
 
 
 @pytest.mark.parametrize("wait", WAITS, ids=lambda wait: f"{wait[0]}:{wait[1]}")
-def test_without_this_wait_the_output_is_wrong(llama, reference, wait):
+def test_without_this_wait_the_output_is_wrong(checks, wait):
+    check = checks["routed" if wait[0] == "device_experts.py" else "dense"]
     assert not all(
-        is_right(llama, reference, host, card, SimulatedDevice(skipped_wait=wait, **speeds))
+        check(host, card, SimulatedDevice(skipped_wait=wait, **speeds))
         for host, card, speeds in CASES * 3
     )

@@ -67,9 +67,9 @@ def test_quantised_tensors_under_a_plain_config(copy, no_reads):
         noria.load(copy)
 
 
-def test_weights_that_need_converting(tmp_path, no_reads):
-    with pytest.raises(NoriaError, match=r"'mixtral'.*dense"):
-        noria.load(write_checkpoint(tmp_path, "mixtral"))
+def test_a_type_that_cannot_work_is_refused_by_name(tmp_path, no_reads):
+    with pytest.raises(NoriaError, match=r"'rwkv' model, which Noria cannot run"):
+        noria.load(write_checkpoint(tmp_path, "rwkv"))
 
 
 def test_a_broken_tokenizer(copy, no_reads):

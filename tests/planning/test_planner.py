@@ -56,7 +56,7 @@ def test_a_placement_fits_can_stream_and_only_grows_with_room(tiling, a, b):
     resident = []
     for share in sorted((a, b)):
         room = least_room(tiling) + int(share * tiling.total_span)
-        ring, tiles, _ = place(tiling, room)
+        ring, tiles, *_ = place(tiling, room)
         assert ring + sum(tiling.span[t] for t in tiling.ranked[:tiles]) <= room
         assert tiles == tiling.count or ring >= tiling.largest_span
         assert tiles == tiling.count or room < tiling.total_span

@@ -40,6 +40,9 @@ def run(
         int | None, typer.Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")
     ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template.")] = False,
+    image: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="An image to ask about. Repeatable.")
+    ] = None,
     as_json: shared.Json = False,
     trace: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a timeline for ui.perfetto.dev.")
@@ -69,7 +72,16 @@ def run(
             device_memory=device_memory,
         )
         result = _answer(
-            model, options, text, raw, max_tokens, temperature, seed, not as_json, start
+            model,
+            options,
+            text,
+            image or [],
+            raw,
+            max_tokens,
+            temperature,
+            seed,
+            not as_json,
+            start,
         )
         if as_json:
             print(json.dumps(result), flush=True)
@@ -98,6 +110,7 @@ def _answer(
     name: str,
     options: "Options",
     text: str,
+    image_files: list[Path],
     raw: bool,
     max_tokens: int,
     temperature: float | None,
@@ -111,16 +124,27 @@ def _answer(
     from noria.generation.text import TextStream, encode_prompt
     from noria.modeling.loader import load_model, runtime_of
 
+    images = None
+    if image_files:
+        from noria.generation.images import encode_with_images
+
+        images = encode_with_images(name, options, text, image_files, raw)
     model = load_model(name, options)
     with contextlib.closing(runtime_of(model)) as runtime:
         load_seconds = time.perf_counter() - start
         if model.tokenizer is None:
             raise NoriaError(f"{name} has no tokenizer. Put its tokenizer files in the folder.")
-        prompt = encode_prompt(model.tokenizer, text, raw)
+        if images and not hasattr(model.config, "vision_config"):
+            raise NoriaError(
+                f"{name} lacks the weights of its vision tower, so it takes only text."
+            )
+        prompt = (
+            images["input_ids"][0].tolist() if images else encode_prompt(model.tokenizer, text, raw)
+        )
         check_prompt(model, prompt)
         stream = TextStream(model.tokenizer, prompt)
         torch.seed() if seed is None else torch.manual_seed(seed)
-        passes = math.ceil(len(prompt) / prefill_chunk(model, len(prompt)))
+        passes = 1 if images else math.ceil(len(prompt) / prefill_chunk(model, len(prompt)))
         with Progress(runtime, "reading the prompt", passes) as progress:
 
             def on_token(token: int) -> None:
@@ -129,7 +153,7 @@ def _answer(
                     progress.write(new)
 
             try:
-                result = answer(model, prompt, max_tokens, temperature, on_token)
+                result = answer(model, prompt, max_tokens, temperature, on_token, images=images)
             finally:
                 rest = stream.finish()
                 if streamed and stream.text:

@@ -2,7 +2,7 @@
 
 import bisect
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,8 +37,12 @@ def answer(
     temperature: float | None = None,
     on_token: Callable[[int], None] = lambda token: None,
     stop_at_eos: bool = True,
+    images: Mapping[str, Any] | None = None,
 ) -> Answer:
-    """Samples as the model's generation config says, unless there is a `temperature`."""
+    """Samples as the model's generation config says, unless there is a `temperature`.
+
+    `images` has what a processor made beside the prompt. Such a prompt is taken in one pass.
+    """
     runtime = runtime_of(model)
     check_prompt(model, prompt)
     context = context_limit(model) or 2**62
@@ -64,7 +68,7 @@ def answer(
         options["use_cache"] = True  # checkpoints often keep the False that they were trained with
     if (cache := appending_cache(model)) is not None:
         options["cache"] = cache
-    if (chunk := prefill_chunk(model, len(prompt))) < len(prompt):
+    if not images and (chunk := prefill_chunk(model, len(prompt))) < len(prompt):
         options["prefill_chunk_size"] = chunk
     if temperature is not None:
         sampled = temperature > 1e-6  # dividing by less could overflow, and changes nothing
@@ -76,6 +80,10 @@ def answer(
     watcher, start = _Watcher(runtime.stats, on_token), time.perf_counter()
     input_ids = torch.tensor([prompt], device=runtime.device)
     options |= {"attention_mask": torch.ones_like(input_ids), "tokenizer": model.tokenizer}
+    for name, value in (images or {}).items():
+        if isinstance(value, torch.Tensor) and name != "input_ids":
+            dtype = model.dtype if value.is_floating_point() else None
+            options[name] = value.to(runtime.device, dtype)
     output = _generate(
         model, input_ids, stopping_criteria=StoppingCriteriaList([watcher]), **options
     )

@@ -9,7 +9,7 @@ from noria import system
 from noria.generation.answer import answer
 from noria.modeling.loader import runtime_of
 from noria.modeling.shape import context_limit
-from noria.planning.plan import scanned_weights
+from noria.planning.plan import active_weights
 from noria.streaming.device_rate import measure_copies
 from noria.streaming.disk_rate import measure_disk
 
@@ -55,7 +55,7 @@ def measure_speed(model: PreTrainedModel, prompt_tokens: int, new_tokens: int) -
     prompt_rate = prompt_tokens / prefilled.prefill_seconds
 
     runtime.close()  # the disk is timed alone, in the memory that this frees
-    disk_rate = measure_disk(runtime.store.paths, runtime.budget.total - runtime.budget.fixed)
+    disk_rate = measure_disk(runtime.store.files.paths, runtime.budget.total - runtime.budget.fixed)
     limit = "disk" if nbytes / disk_rate > compute or compute < seconds / 2 else "compute"
     copied = (after.bytes_copied - before.bytes_copied) // tokens
     copy_rate = measure_copies(runtime.stage.device) if runtime.stage else None
@@ -73,7 +73,7 @@ def measure_speed(model: PreTrainedModel, prompt_tokens: int, new_tokens: int) -
         limit=limit,
         prompt_tokens=prompt_tokens,
         prompt_tokens_per_second=prompt_rate,
-        prompt_flops=2 * scanned_weights(runtime.budget) * prompt_rate,
+        prompt_flops=2 * active_weights(runtime.budget) * prompt_rate,
         prompt_limit="disk" if prompt_stall > prefilled.prefill_seconds / 5 else "compute",
         peak_memory=system.peak_memory(),
         device=str(runtime.device),

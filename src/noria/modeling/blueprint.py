@@ -1,5 +1,6 @@
 """Everything that can be known about a model from its config and headers alone."""
 
+import copy
 from dataclasses import dataclass
 
 import torch
@@ -7,17 +8,15 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from noria.checkpoint.index import Index, companion_files, read_index
 from noria.checkpoint.source import Source
-from noria.modeling.config import read_config
-from noria.modeling.keys import Binding, bind_keys
+from noria.checkpoint.tensor import StoredTensor
+from noria.modeling.config import auto_classes, read_config
+from noria.modeling.keys import Binding, MissingTensors, bind_keys
 from noria.modeling.options import Options, parse_dtype
+from noria.modeling.roles import STREAMABLE, Bank, is_streamed, list_matrices
 from noria.modeling.shape import model_shape
 from noria.modeling.skeleton import build_skeleton
 from noria.planning.footprint import ModelShape
-from noria.planning.tiles import Matrix, Tiling
-
-_STREAMABLE = ("bfloat16", "float16", "float32")
-_LEAST_STREAMED = 2048  # weights: about a page
-_LEAST_SIDE = 8
+from noria.planning.tiles import Tiling
 
 
 @dataclass(frozen=True)
@@ -26,11 +25,17 @@ class Blueprint:
     files: tuple[str, ...]  # all that a load needs
     skeleton: PreTrainedModel
     dtype: torch.dtype
-    streamed: tuple[Binding, ...]  # one for each of the tiling's matrices
-    plain: tuple[Binding, ...]  # small tensors, always resident
+    streamed: tuple[tuple[Binding, range], ...]  # each with its matrices in the tiling
+    plain: tuple[Binding, ...]  # always resident: small, or rearranged within their rows
     absent: tuple[str, ...]  # not stored, and computed by the model
+    banks: tuple[Bank, ...]
     tiling: Tiling
     shape: ModelShape
+
+    @property
+    def stored(self) -> set[StoredTensor]:
+        bindings = (*self.plain, *(binding for binding, _ in self.streamed))
+        return {stored for binding in bindings for stored in binding.stored}
 
 
 def draw_blueprint(source: Source, options: Options) -> Blueprint:
@@ -39,58 +44,45 @@ def draw_blueprint(source: Source, options: Options) -> Blueprint:
     index = read_index(source, getattr(config, "transformers_weights", None))
     chosen = options.dtype not in (None, "auto")
     dtype = parse_dtype(options.dtype if chosen else _checkpoint_dtype(config, index))
-    model = build_skeleton(config, dtype, options.trust_remote_code, source.name)
-    bindings, absent = bind_keys(model, index.tensors, dtype, source.name)
+    model, bindings, absent = _fit(config, index, dtype, options, source.name)
 
     # In the order of use, where a tied head comes last.
     position = {name: i for i, name in enumerate(model.state_dict())}
-    streamed = sorted(filter(_is_streamed, bindings), key=lambda b: position[b.names[-1]])
-    unscanned = _unscanned_modules(model)
-    matrices = [_matrix(binding, unscanned) for binding in streamed]
+    bindings.sort(key=lambda binding: position[binding.names[-1]])
+    streamed, plain = list[Binding](), list[Binding]()
+    for binding in bindings:
+        (streamed if is_streamed(model, binding) else plain).append(binding)
+    matrices, ranges, banks = list_matrices(model, streamed)
     return Blueprint(
         source=source,
         files=(*index.files, *companion_files(source, options.trust_remote_code)),
         skeleton=model,
         dtype=dtype,
-        streamed=tuple(streamed),
-        plain=tuple(binding for binding in bindings if not _is_streamed(binding)),
+        streamed=tuple(zip(streamed, ranges, strict=True)),
+        plain=tuple(plain),
         absent=tuple(absent),
+        banks=tuple(banks),
         tiling=Tiling(matrices, options.tile_bytes, options.order),
-        shape=model_shape(model, matrices, dtype),
+        shape=model_shape(model, matrices, banks, dtype),
     )
+
+
+def _fit(
+    config: PreTrainedConfig, index: Index, dtype: torch.dtype, options: Options, name: str
+) -> tuple[PreTrainedModel, list[Binding], list[str]]:
+    """The first class that the checkpoint fills: with its tower for images, or else without."""
+    errors = []
+    for auto_class in auto_classes(config, options.trust_remote_code):
+        model = build_skeleton(
+            auto_class, copy.deepcopy(config), dtype, options.trust_remote_code, name
+        )
+        try:
+            return model, *bind_keys(model, index.tensors, dtype, name)
+        except MissingTensors as error:
+            errors.append(error)
+    raise errors[0]
 
 
 def _checkpoint_dtype(config: PreTrainedConfig, index: Index) -> object:
-    stored = (tensor.dtype for tensor in index.tensors.values() if tensor.dtype in _STREAMABLE)
+    stored = (tensor.dtype for tensor in index.tensors.values() if tensor.dtype in STREAMABLE)
     return config.dtype or next(stored, "float32")
-
-
-def _is_streamed(binding: Binding) -> bool:
-    stored = binding.stored
-    return (
-        binding.is_parameter
-        and len(stored.shape) == 2
-        and stored.numel >= _LEAST_STREAMED
-        and min(stored.shape) >= _LEAST_SIDE
-        and stored.dtype in _STREAMABLE
-        and stored.strides in (None, (1, stored.shape[0]))  # a .bin file may hold a transpose
-    )
-
-
-def _matrix(binding: Binding, unscanned: set[str]) -> Matrix:
-    stored = binding.stored
-    rows, cols = reversed(stored.shape) if stored.strides else stored.shape
-    scanned = any(name.rpartition(".")[0] not in unscanned for name in binding.names)
-    return Matrix(binding.names[-1], stored.file, stored.offset, rows, cols, stored.dtype, scanned)
-
-
-def _unscanned_modules(model: PreTrainedModel) -> set[str]:
-    """Lookup tables, and towers for other inputs than text."""
-    tokens = model.get_input_embeddings()
-    names = set()
-    for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, torch.nn.Embedding):
-            names.add(name)
-        elif isinstance(module, PreTrainedModel) and tokens not in module.modules():
-            names.update(inner for inner, _ in module.named_modules(prefix=name))
-    return names

@@ -1,11 +1,35 @@
 """Reads a checkpoint's config, and refuses what Noria cannot run before any weight is fetched."""
 
+from typing import Any
+
 import transformers
-from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
+from transformers import (
+    CONFIG_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+)
 
 from noria.checkpoint.index import read_json
 from noria.checkpoint.source import Source
 from noria.errors import NoriaError, first_line
+
+_AUTO_CLASSES: tuple[Any, ...] = AutoModelForImageTextToText, AutoModelForCausalLM
+
+# The types that would load and then fail or be wrong. The sweep in benchmarks/ finds them.
+REFUSED = {
+    "rwkv": "it rescales its weights in place",
+}
+
+
+def auto_classes(config: PreTrainedConfig, trust_remote_code: bool) -> list[Any]:
+    """Those that build this model, with the one that also takes images first."""
+    own_code = (getattr(config, "auto_map", None) or {}) if trust_remote_code else {}
+    if classes := [auto for auto in _AUTO_CLASSES if auto.__name__ in own_code]:
+        return classes
+    known = [auto for auto in _AUTO_CLASSES if type(config) in auto._model_mapping]
+    return [] if config.is_encoder_decoder else known
 
 
 def read_config(source: Source, trust_remote_code: bool) -> PreTrainedConfig:
@@ -15,7 +39,7 @@ def read_config(source: Source, trust_remote_code: bool) -> PreTrainedConfig:
     source.fetch(["config.json"])
     raw = read_json(source, "config.json")
     model_type, auto_map = raw.get("model_type"), raw.get("auto_map")
-    has_code = isinstance(auto_map, dict) and "AutoModelForCausalLM" in auto_map
+    has_code = isinstance(auto_map, dict) and any(c.__name__ in auto_map for c in _AUTO_CLASSES)
 
     if has_code and trust_remote_code:
         source.fetch([name for name in names if name.endswith(".py")])
@@ -45,11 +69,16 @@ def read_config(source: Source, trust_remote_code: bool) -> PreTrainedConfig:
         raise NoriaError(
             f"The config.json of {source.name} is not valid: {first_line(error)}."
         ) from error
-    is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder
-    if not is_causal and not (has_code and trust_remote_code):
+    if config.model_type in REFUSED:
+        raise NoriaError(
+            f"{source.name} is a {model_type!r} model, which Noria cannot run: "
+            f"{REFUSED[config.model_type]}."
+        )
+    if not auto_classes(config, trust_remote_code):
         raise NoriaError(
             f"{source.name} is a {model_type!r} model, which is not a causal language model. "
-            "Noria runs those that transformers' AutoModelForCausalLM loads."
+            "Noria runs the decoders that transformers' AutoModelForCausalLM or "
+            "AutoModelForImageTextToText loads."
         )
     return config
 

@@ -12,8 +12,8 @@ from noria.modeling.blueprint import Blueprint
 from noria.modeling.options import Options
 from noria.modeling.skeleton import computed_tensors
 from noria.modeling.tokenizer import tokenizer_bytes
-from noria.planning.budget import Budget, streaming_overhead
-from noria.planning.device import Blocks, Card, DeviceBudget
+from noria.planning.budget import LEAST_SLOTS, Budget, streaming_overhead
+from noria.planning.device import Blocks, Card, DeviceBudget, allocated
 from noria.sizes import KIB, MIB, format_size, round_up
 from noria.streaming.accelerator import Accelerator
 from noria.streaming.rows import STAGING_BYTES
@@ -34,16 +34,21 @@ def make_budget(
     """Must run before the tokenizer or any weight is loaded. A bare `Card` is not here."""
     tiling = blueprint.tiling
     computed = [t.nbytes for t in computed_tensors(blueprint.skeleton, blueprint.absent).values()]
-    plain = [binding.stored.numel * binding.dtype.itemsize for binding in blueprint.plain]
+    plain = [binding.nbytes for binding in blueprint.plain]
     weights = max((matrix.rows * matrix.cols for matrix in tiling.matrices), default=0)
     if device is None:
-        scratch = choose_kernels().scratch_bytes(tiling.largest_span, weights)
+        scratch = choose_kernels().scratch_bytes(
+            max(tiling.largest_span, tiling.slot_bytes), weights
+        )
+        converted = (b.stored for b in blueprint.plain if isinstance(b.origin, tuple))
+        scratch += 2 * max((sum(t.nbytes for t in stored) for stored in converted), default=0)
         return _host_budget(blueprint, options, sum(plain) + sum(computed) + scratch)
 
     card = device if isinstance(device, Card) else device.card
     on_their_way = sum(computed) + 3 * max(plain, default=0) + STAGING_BYTES
     host = _host_budget(blueprint, options, on_their_way + card.host_bytes * options.whole_process)
     small = sum(round_up(nbytes, 512) for nbytes in (*plain, *computed))
+    small += LEAST_SLOTS * allocated(tiling.slot_bytes) if tiling.routed_tiles else 0
     fused = card.fused_attention and blueprint.dtype.itemsize == 2
     return DeviceBudget(
         **vars(replace(host, model=replace(host.model, eager=host.model.eager or not fused))),
@@ -78,8 +83,9 @@ def _host_budget(blueprint: Blueprint, options: Options, fixed: int) -> Budget:
     fixed += tokenizer + streaming_overhead(tiling) + _SLACK_BYTES
     budget = Budget(options.total_memory(), fixed, options.whole_process, tiling, blueprint.shape)
     if not options.whole_process:
-        fixed += _MODULE_BYTES * sum(1 for _ in model.modules())
-        return replace(budget, fixed=fixed, cushion=_CODE_BYTES * (tiling.total_span > 128 * MIB))
+        fixed += _MODULE_BYTES * sum(1 for _ in model.modules()) + 512 * len(tiling.matrices)
+        is_large = tiling.total_span + tiling.routed_bytes > 128 * MIB
+        return replace(budget, fixed=fixed, cushion=_CODE_BYTES * is_large)
     system.trim_heap()
     process = system.process_memory()
     loading = max(system.peak_memory(), process + 2 * tokenizer)
@@ -87,4 +93,4 @@ def _host_budget(blueprint: Blueprint, options: Options, fixed: int) -> Budget:
 
 
 def plain_bytes(blueprint: Blueprint) -> int:
-    return sum(binding.stored.numel * binding.dtype.itemsize for binding in blueprint.plain)
+    return sum(binding.nbytes for binding in blueprint.plain)

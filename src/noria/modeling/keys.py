@@ -1,37 +1,53 @@
-"""Matches a checkpoint's keys to a model's tensors, by transformers' own rules.
-
-The rules are not among transformers' top-level exports, so only this module imports them.
-"""
+"""Matches a checkpoint's keys to a model's tensors, by transformers' own rules."""
 
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
-    WeightConverter,
-    WeightRenaming,
-    build_glob_alternation,
-    dot_natural_key,
-    rename_source_key,
-)
 
 from noria.checkpoint.tensor import StoredTensor
 from noria.errors import NoriaError
+from noria.modeling.layout import Layout
+from noria.modeling.rules import Conversion, follow_rules, kept_in_fp32
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 
+class MissingTensors(NoriaError):
+    """The checkpoint may still be whole for another class, such as the model without its tower."""
+
+
 @dataclass(frozen=True)
 class Binding:
-    """A stored tensor, and the parameters or buffers that it fills: several if they are tied."""
+    """The parameters or buffers that one value fills: several if they are tied."""
 
     names: tuple[str, ...]
-    stored: StoredTensor
+    origin: StoredTensor | tuple[Conversion, str]  # as it is stored, or one result of a conversion
+    layout: Layout | None  # None if its rows cannot be used where they lie
+    shape: tuple[int, ...]
     dtype: torch.dtype  # to compute in
     is_parameter: bool
+
+    @property
+    def stored(self) -> list[StoredTensor]:
+        return [self.origin] if isinstance(self.origin, StoredTensor) else self.origin[0].stored
+
+    @property
+    def nbytes(self) -> int:
+        """As a plain tensor."""
+        return torch.Size(self.shape).numel() * self.dtype.itemsize
+
+    def make(
+        self, model: PreTrainedModel, read: Callable[[StoredTensor], torch.Tensor]
+    ) -> torch.Tensor:
+        if isinstance(self.origin, StoredTensor):
+            return read(self.origin).to(self.dtype).contiguous()
+        conversion, name = self.origin
+        value: torch.Tensor = conversion.run(model, read)[name]
+        return value.to(self.dtype, copy=True, memory_format=torch.contiguous_format)
 
 
 def bind_keys(
@@ -39,81 +55,101 @@ def bind_keys(
 ) -> tuple[list[Binding], list[str]]:
     """The bindings in the model's order, and the absent tensors that the model may compute."""
     state = model.state_dict(keep_vars=True)
-    keys = _rename(model, state, list(tensors), source)
+    keys, conversions = follow_rules(model, state, tensors)
+    found: dict[str, tuple[StoredTensor | tuple[Conversion, str], Layout | None]] = {}
+    for name, key in keys.items():
+        stored = tensors[key]
+        _check_dtype(key, stored, state[name], source)
+        _check_shape(f"{key} with shape", stored.shape, stored.file, state[name], source)
+        found[name] = stored, _layout_of(stored)
+    for conversion in conversions:
+        for sources in conversion.sources.values():
+            _check_numbering(sources, state[conversion.name], source)
+            for key, stored in sources.items():
+                _check_dtype(key, stored, state[conversion.name], source)
+        for name, result in conversion.foresee(model, source).items():
+            if name in state:
+                what = f"{conversion.label}, which give {name} the shape"
+                _check_shape(
+                    what, tuple(result.shape), conversion.stored[0].file, state[name], source
+                )
+                found[name] = (conversion, name), result if isinstance(result, Layout) else None
+
     tied: defaultdict[int, list[str]] = defaultdict(list)
     for name, tensor in state.items():
         tied[id(tensor)].append(name)
-
-    kept_wide = model._get_dtype_plan(dtype)
-    wide = build_glob_alternation(list(kept_wide))[0] if kept_wide else None
+    is_wide = kept_in_fp32(model, dtype)
     bindings, absent = [], []
     for names in tied.values():
-        stored = [name for name in names if name in keys]
-        absent += [] if stored else names
+        present = [name for name in names if name in found]
+        absent += [] if present else names
         # A name that is stored gets its own values, which need not equal those it is tied to.
-        sharing: defaultdict[StoredTensor, list[str]] = defaultdict(list)
-        for name in names if stored else ():
-            key = keys.get(name, keys[stored[0]])
-            _check(key, tensors[key], state[name], source)
-            sharing[tensors[key]].append(name)
-        for tensor, group in sharing.items():
+        sharing: defaultdict[object, list[str]] = defaultdict(list)
+        for name in names if present else ():
+            sharing[found.setdefault(name, found[present[0]])[0]].append(name)
+        for group in sharing.values():
             wanted = state[group[0]]
-            compute = torch.float32 if wide and wide.search(group[0]) else wanted.dtype
+            compute = torch.float32 if is_wide(group[0]) else wanted.dtype
             is_parameter = isinstance(wanted, torch.nn.Parameter)
-            bindings.append(Binding(tuple(group), tensor, compute, is_parameter))
+            shape = tuple(wanted.shape)
+            bindings.append(Binding(tuple(group), *found[group[0]], shape, compute, is_parameter))
 
     optional = model._keys_to_ignore_on_load_missing or ()
     if missing := [name for name in absent if not any(re.search(p, name) for p in optional)]:
         more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
-        raise NoriaError(
-            f"{source} lacks {', '.join(missing[:3])}{more}, which {type(model).__name__} needs. "
-            "Check that no weight file is missing, and that config.json belongs to these weights."
-        )
+        raise _lacks(f"{', '.join(missing[:3])}{more}", type(model).__name__, source)
     return bindings, absent
 
 
-def _rename(
-    model: PreTrainedModel, state: dict[str, torch.Tensor], keys: list[str], source: str
-) -> dict[str, str]:
-    """The checkpoint's key for each of the model's names that has one."""
-    rules = get_model_conversion_mapping(model)
-    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-    prefix = model.base_model_prefix
-    found: dict[str, str] = {}
-    unused = []
-    for key in sorted(keys, key=dot_natural_key):
-        name, converted = rename_source_key(key, renamings, converters, prefix, state)
-        if name not in state and key in state:
-            name, converted = rename_source_key(key, [], [], prefix, state)
-        if name not in state:
-            unused.append(key)
-        elif converted:
+def _lacks(what: str, user: str, source: str) -> NoriaError:
+    return MissingTensors(
+        f"{source} lacks {what}, which {user} needs. "
+        "Check that no weight file is missing, and that config.json belongs to these weights."
+    )
+
+
+def _layout_of(stored: StoredTensor) -> Layout | None:
+    try:
+        return Layout.of(stored)
+    except NotImplementedError:
+        return None
+
+
+def _check_numbering(sources: dict[str, StoredTensor], wanted: torch.Tensor, source: str) -> None:
+    """Experts and shards are joined in the order of their keys, so a gap would shift the rest."""
+    keys = list(sources)
+    pieces = [re.split(r"(\d+)", key) for key in (keys[0], keys[-1])]
+    varying = [i for i, (a, b) in enumerate(zip(*pieces, strict=False)) if a != b]
+    if len(varying) != 1 or not varying[0] % 2:
+        return
+    before, after = "".join(pieces[0][: varying[0]]), "".join(pieces[0][varying[0] + 1 :])
+    stacked = wanted.ndim == len(sources[keys[0]].shape) + 1
+    for number in range(max(len(keys), len(wanted) * stacked)):
+        if f"{before}{number}{after}" not in sources:
+            raise _lacks(f"{before}{number}{after}", "the model", source)
+    shapes = [stored.shape for stored in sources.values()]
+    usual = sorted(shapes)[len(shapes) // 2]
+    for key, stored in sources.items():
+        if stacked and stored.shape != usual:
             raise NoriaError(
-                f"{source} is a {model.config.model_type!r} model whose weights must be stacked or "
-                f"split as they load ({key} into {name}). This version of Noria runs dense models "
-                "whose weights are used as stored."
+                f"{source} has {key} with shape {list(stored.shape)} in {stored.file}, where the "
+                f"other experts have {list(usual)}. Download or copy that file again."
             )
-        else:
-            found[name] = key
-    for key in unused:  # a text model's config over the weights of the whole multimodal model
-        if "language_model." in key:
-            name, _ = rename_source_key(
-                key.replace("language_model.", "", 1), [], [], prefix, state
-            )
-            if name in state:
-                found.setdefault(name, key)
-    return found
 
 
-def _check(key: str, stored: StoredTensor, wanted: torch.Tensor, source: str) -> None:
+def _check_dtype(key: str, stored: StoredTensor, wanted: torch.Tensor, source: str) -> None:
     if wanted.is_floating_point() and stored.dtype not in _FLOATS:
         raise NoriaError(
             f"{source} stores {key} as {stored.dtype}, a quantised form that this version of Noria "
             "cannot read. Use the model's bf16, fp16 or fp32 checkpoint."
         )
-    if stored.shape != tuple(wanted.shape):
+
+
+def _check_shape(
+    what: str, shape: tuple[int, ...], file: str, wanted: torch.Tensor, source: str
+) -> None:
+    if shape != tuple(wanted.shape):
         raise NoriaError(
-            f"{source} has {key} with shape {list(stored.shape)} in {stored.file}, but its "
+            f"{source} has {what} {list(shape)} in {file}, but its "
             f"config.json implies {list(wanted.shape)}. Use the config that belongs to the weights."
         )

@@ -9,25 +9,26 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from noria import system
 from noria.checkpoint.hub import find_source
+from noria.checkpoint.tensor import StoredTensor
 from noria.errors import NoriaError, first_line
 from noria.kernels.choice import choose_kernels
 from noria.modeling.attention import widen_attention
 from noria.modeling.blueprint import Blueprint, draw_blueprint
 from noria.modeling.costs import make_budget, plain_bytes
 from noria.modeling.devices import open_device
+from noria.modeling.experts import route_experts
 from noria.modeling.guards import guard_model
 from noria.modeling.keys import Binding
 from noria.modeling.options import Options
 from noria.modeling.passes import watch_passes
 from noria.modeling.runtime import Runtime, explaining_out_of_memory
 from noria.modeling.skeleton import compute_tensors, set_tensor
+from noria.modeling.stack import Stack
 from noria.modeling.tokenizer import load_tokenizer, tokenizer_bytes
 from noria.modeling.weight import StreamedWeight
 from noria.planning.budget import Budget
-from noria.planning.device import DeviceBudget
 from noria.sizes import MIB
-from noria.streaming.device_stage import DeviceStage
-from noria.streaming.store import TileStore
+from noria.streaming.supply import Supply
 
 _TOKENIZER_IMPORTS = 4 * MIB  # code that the first tokenizer brings into a process
 
@@ -49,25 +50,19 @@ def load_model(name: str | os.PathLike[str], options: Options) -> PreTrainedMode
     placement = budget.place(budget.short_needs(), source.name)
     _attach_generation_config(blueprint)
 
-    kernels = choose_kernels()
     with explaining_out_of_memory(budget), contextlib.ExitStack() as on_failure:
-        room, trace = budget.total - budget.fixed, options.trace
-        store = TileStore(source.folder, budget.host_tiling, room, options.prefetch, trace)
-        on_failure.callback(store.close)
-        supply: TileStore | DeviceStage = store
-        if device and isinstance(budget, DeviceBudget):
-            supply = DeviceStage(store, device, budget.blocks, budget.device_ring_bytes, trace)
-        runtime = Runtime(supply, budget, kernels, plain_bytes(blueprint), trace)
-        on_failure.pop_all()
+        kernels, trace = choose_kernels(), options.trace
+        supply = Supply(source.folder, budget, device, kernels, options.prefetch, trace)
+        runtime = Runtime(supply, budget, plain_bytes(blueprint), trace)
         on_failure.callback(runtime.close)
         compute_tensors(model, blueprint.absent, runtime.device)
         supply.place(placement)
         _attach_weights(blueprint, runtime)
-        if store.fits:  # otherwise the first pass reads them, behind its compute
-            supply.load_resident()
-        store.verify_files()
+        supply.load_if_it_fits()
+        supply.store.files.verify()
         on_failure.pop_all()
 
+    route_experts(model, blueprint.banks, runtime)
     if device is None:
         widen_attention(model, blueprint.dtype)
     watch_passes(model, runtime)
@@ -117,22 +112,21 @@ def _attach_generation_config(blueprint: Blueprint) -> None:
 
 def _attach_weights(blueprint: Blueprint, runtime: Runtime) -> None:
     model = blueprint.skeleton
-    for matrix, binding in enumerate(blueprint.streamed):
-        shape = binding.stored.shape
-        strides = binding.stored.strides or (shape[1], 1)
-        like = torch.empty_strided(shape, strides, dtype=binding.dtype, device="meta")
-        _attach(model, binding, StreamedWeight(runtime, matrix, like))
-    for binding in blueprint.plain:
-        stored = binding.stored
+    for binding, matrices in blueprint.streamed:
+        assert binding.layout
+        stack = Stack(binding.names[-1], blueprint.tiling, matrices)
+        _attach(model, binding, StreamedWeight(runtime, stack, binding.layout.like(binding.dtype)))
+
+    def read(stored: StoredTensor) -> torch.Tensor:
         data = torch.empty(stored.nbytes, dtype=torch.uint8, device="cpu")
         runtime.store.copy_bytes(stored.file, stored.offset, stored.nbytes, data.data_ptr())
         data = data.view(getattr(torch, stored.dtype))
-        data = (
-            data.as_strided(stored.shape, stored.strides)
-            if stored.strides
-            else data.view(stored.shape)
-        )
-        _attach(model, binding, data.to(binding.dtype).contiguous().to(runtime.device))
+        if stored.strides:
+            return data.as_strided(stored.shape, stored.strides)
+        return data.view(stored.shape)
+
+    for binding in blueprint.plain:
+        _attach(model, binding, binding.make(model, read).to(runtime.device))
 
     # Names that are stored apart must not be tied again by whoever calls tie_weights.
     tensor = model.get_parameter_or_buffer

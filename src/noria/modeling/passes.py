@@ -13,7 +13,7 @@ from transformers import Cache, PreTrainedModel
 
 from noria.errors import NoriaError
 from noria.modeling.runtime import Runtime
-from noria.modeling.shape import context_limit
+from noria.modeling.shape import context_limit, count_patches
 from noria.planning.footprint import PassShape
 
 
@@ -62,7 +62,10 @@ class _Forward:
             cache = _cache_in(call)
             shape = self._shape(module, call, cache)
             out = runtime.run_pass(
-                self._kind, shape, cache, lambda: forward(module, *args, **kwargs)
+                self._kind + " with images" * bool(shape.images),
+                shape,
+                cache,
+                lambda: forward(module, *args, **kwargs),
             )
             if (cache := _cache_in(out) if cache is None else cache) is not None:
                 runtime.count_cache(cache, shape)
@@ -98,6 +101,9 @@ class _Forward:
             masked = mask is not None or (
                 positions is not None and bool((positions.diff() != 1).any())
             )
+        given = (call.get(name) for name in ("pixel_values", "pixel_values_videos"))
+        pixels = next((value for value in given if isinstance(value, torch.Tensor)), None)
+        images, patches = (0, 0) if pixels is None else count_patches(module, pixels)
         return PassShape(
             batch,
             tokens,
@@ -111,6 +117,8 @@ class _Forward:
             attentions=wanted("output_attentions"),
             gradients=torch.is_grad_enabled()
             and (inputs.requires_grad or any(p.requires_grad for p in module.parameters())),
+            images=images,
+            patches=patches,
         )
 
     def _check_length(self, call: dict[str, Any], tokens: int, context: int) -> None:

@@ -46,7 +46,7 @@ def plan_model(
     with explaining_out_of_memory(budget):
         rates = plan.Rates(disk, *_compute_rates(blueprint, device))
     decoding = plan.estimate_decoding(budget, context, rates)
-    stored = [binding.stored for binding in (*blueprint.streamed, *blueprint.plain)]
+    stored = blueprint.stored
     result = plan.Plan(
         model=source.name,
         architecture=type(blueprint.skeleton).__name__,
@@ -73,7 +73,7 @@ def plan_model(
         device_memory=budget.device_limit,
         min_device_memory=budget.least_device(needs),
         device_resident_bytes=decoding.device_bytes + plain_bytes(blueprint),
-        copied_bytes_per_token=budget.tiling.scanned_bytes - decoding.device_bytes,
+        copied_bytes_per_token=decoding.copied_bytes,
         copy_rate=rates.copy,
         device_measured=not isinstance(device, Card),
     )
@@ -98,7 +98,7 @@ def _disk_rate(blueprint: Blueprint, disk_rate: float | str | None, memory: int)
     if disk_rate != "measure":
         size = disk_rate.strip().removesuffix("/s") if isinstance(disk_rate, str) else disk_rate
         return parse_size(size, "The disk rate, per second,")
-    files = sorted({binding.stored.file for binding in (*blueprint.streamed, *blueprint.plain)})
+    files = sorted({stored.file for stored in blueprint.stored})
     if source.bytes_to_fetch(files):
         raise NoriaError(
             f"The disk rate is measured on the weights, and {source.name} is not downloaded yet. "

@@ -4,24 +4,24 @@ import contextlib
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
 
 from noria.errors import NoriaError
-from noria.kernels.choice import Kernels
-from noria.kernels.product import Operand, as_tensors, assemble
+from noria.kernels.product import Operand
 from noria.modeling.heap import Heap, TidyBeforeOperators
+from noria.modeling.stack import Stack
 from noria.planning.budget import Budget
 from noria.planning.device import DeviceBudget
 from noria.planning.footprint import PassShape, kv_bytes
+from noria.planning.tiles import Part
 from noria.sizes import KIB, format_size
 from noria.streaming.accelerator import is_out_of_memory
-from noria.streaming.device_stage import DeviceStage
 from noria.streaming.rows import gather_rows
-from noria.streaming.store import TileStore
+from noria.streaming.supply import Supply
 from noria.streaming.trace import Trace
 
 T = TypeVar("T")
@@ -58,23 +58,17 @@ class Runtime:
     """Passes run one at a time, from any thread."""
 
     def __init__(
-        self,
-        supply: TileStore | DeviceStage,
-        budget: Budget,
-        kernels: Kernels,
-        plain_bytes: int,
-        trace: Trace | None,
+        self, supply: Supply, budget: Budget, plain_bytes: int, trace: Trace | None
     ) -> None:
-        self.supply, self.budget, self.kernels = supply, budget, kernels
-        self.stage = stage = supply if isinstance(supply, DeviceStage) else None
-        self.store: TileStore = supply.host if isinstance(supply, DeviceStage) else supply
+        self.supply, self.budget, self.kernels = supply, budget, supply.kernels
+        self.store, self.stage = supply.store, supply.stage
+        stage = supply.stage
         self.device = stage.device.device if stage else torch.device("cpu")
         self.device_type = self.device.type
         self.lock = threading.RLock()
         self.heap = Heap(stage.device.reserved, stage.device.trim) if stage else Heap()
         self.in_pass = False
         self.pass_started: float | None = None
-        self.dtypes: list[torch.dtype] = [getattr(torch, m.dtype) for m in supply.tiling.matrices]
         self._plain_bytes, self._trace = plain_bytes, trace
         self._passes, self._pass_seconds = 0, 0.0
         self._needs = budget.short_needs()  # of the latest pass
@@ -84,12 +78,14 @@ class Runtime:
         self._release.atexit = False
 
     def stats(self) -> Stats:
-        store, budget = self.store, self.budget
-        host, device = budget.tile_bytes(self.supply.placement)
+        supply, budget = self.supply, self.budget
+        host, device = budget.tile_bytes(placement := supply.placement)
+        device += (on_device := supply.tiling.expert_bytes(placement.device_expert_slots))
+        host += supply.tiling.expert_bytes(sum(placement[3:])) - on_device
         return Stats(
             passes=self._passes,
-            bytes_read=store.bytes_read,
-            stall_seconds=store.stall_seconds,
+            bytes_read=supply.bytes_read,
+            stall_seconds=supply.stall_seconds,
             pass_seconds=self._pass_seconds,
             memory=self.budget.total,
             resident_bytes=self._plain_bytes + host + device,
@@ -99,7 +95,7 @@ class Runtime:
         )
 
     def close(self) -> None:
-        if self.store.inherited:  # the lock may be held by a thread that was left behind
+        if self.supply.inherited:  # the lock may be held by a thread that was left behind
             return
         with self.lock:
             if self.in_pass:  # of this very thread, which is still using the memory
@@ -110,7 +106,7 @@ class Runtime:
     def check_usable(self) -> None:
         if not self._release.alive:
             raise NoriaError("This model has been closed. Load it again with noria.load.")
-        if self.store.inherited:
+        if self.supply.inherited:
             raise NoriaError(
                 "A model does not survive a fork. Load it in the process that uses it."
             )
@@ -160,9 +156,8 @@ class Runtime:
                 self.in_pass, self.pass_started = False, None
                 supply.end_pass(finished)
                 self._pass_seconds += time.perf_counter() - start
-        if not self.stage and placement.resident_tiles == self.store.tiling.count:
-            self.store.load_resident()  # lookup tables too, which no pass reads whole
-        self.store.verify_files()
+            supply.load_if_it_fits()  # lookup tables too, which no pass reads whole
+        self.store.files.verify()
         self._passes += 1
         if self._trace:
             self._trace.span("pass", f"pass {self._passes}", start, **shape._asdict())
@@ -173,72 +168,58 @@ class Runtime:
     def explaining_out_of_memory(self) -> contextlib.AbstractContextManager[None]:
         return explaining_out_of_memory(self.budget)
 
+    def route(self, uses: Mapping[int, int], tokens: int, in_any_order: bool) -> list[int]:
+        """See `Supply.route`."""
+        with self.lock:
+            self.check_usable()
+            return self.supply.route(uses, tokens, in_any_order)
+
     def multiply(
         self,
         x: torch.Tensor,
-        matrix: int,
-        first_row: int,
+        stack: Stack,
+        parts: Sequence[Part],
         operand: Operand,
         bias: torch.Tensor | None,
     ) -> torch.Tensor:
-        """x with the `operand.rows` stored rows from `first_row` on."""
         with self.lock:
             if self.in_pass:  # the path of every token, so no context manager
                 if self.heap.tight:
                     self.heap.tidy()
-                return self._multiply(x, matrix, first_row, operand, bias)
+                return self.supply.multiply(x, parts, operand, bias)
             tokens = x.numel() // x.shape[-1]
-            with self._using(matrix, "a product with", 6 * tokens * (operand.rows + operand.cols)):
-                return self._multiply(x, matrix, first_row, operand, bias)
+            with self._using(stack, "a product with", 6 * tokens * (operand.rows + operand.cols)):
+                return self.supply.multiply(x, parts, operand, bias)
 
-    def _multiply(
-        self,
-        x: torch.Tensor,
-        matrix: int,
-        first_row: int,
-        operand: Operand,
-        bias: torch.Tensor | None,
-    ) -> torch.Tensor:
-        if self.stage:
-            runs = self.stage.runs(matrix, first_row, operand.rows)
-            return self.stage.device.multiply(x, operand, bias, runs)
-        pieces = self.store.pieces(matrix, first_row, operand.rows)
-        return self.kernels.multiply(x.contiguous(), operand, bias, pieces)
-
-    def gather(self, matrix: int, rows: Sequence[int]) -> torch.Tensor:
+    def gather(self, stack: Stack, rows: Sequence[int]) -> torch.Tensor:
         """Stored rows by number."""
-        nbytes = 3 * len(rows) * self.store.tiling.matrices[matrix].row_bytes
-        with self._using(matrix, "rows of", 0 if self.in_pass else nbytes):
-            return gather_rows(self.store, matrix, rows, self.device)
+        nbytes = 3 * len(rows) * stack.cols * stack.dtype.itemsize
+        with self._using(stack, "rows of", 0 if self.in_pass else nbytes):
+            places = [stack.locate(row) for row in rows]
+            return gather_rows(self.store, stack.matrices, places, self.device)
 
     def copy(
-        self, matrix: int, first_row: int, rows: int, operator: str, room: int
+        self, stack: Stack, first_row: int, rows: int, operator: str, room: int
     ) -> torch.Tensor:
         """Stored rows as a plain tensor, for an operator that needs `room` more bytes beside it."""
-        stored = self.store.tiling.matrices[matrix]
-        nbytes = rows * stored.row_bytes
+        nbytes = rows * stack.cols * stack.dtype.itemsize
         purpose = f"{operator}, which needs a whole copy ({format_size(nbytes)}) of"
-        with self._using(matrix, purpose, nbytes + room):
-            out = torch.empty(rows, stored.cols, dtype=self.dtypes[matrix], device=self.device)
-            if self.stage:
-                self.stage.device.assemble(out, self.stage.runs(matrix, first_row, rows))
-            elif self.in_pass and rows == stored.rows:  # so that the next pass prefetches it
-                operand = Operand(rows, stored.cols, out.dtype, False)
-                assemble(out, as_tensors(self.store.pieces(matrix, 0, rows), operand))
-            else:
-                self.store.copy_rows(matrix, first_row, rows, out.data_ptr())
+        with self._using(stack, purpose, nbytes + room):
+            out = torch.empty(rows, stack.cols, dtype=stack.dtype, device=self.device)
+            scheduled = self.in_pass and (rows == stack.rows or stack.is_routed)
+            self.supply.fill(out, stack.parts(first_row, rows), scheduled)
             return out
 
     @contextlib.contextmanager
-    def _using(self, matrix: int, purpose: str, nbytes: int) -> Iterator[None]:
-        """Holds the store, with room for `nbytes` that no pass announced."""
+    def _using(self, stack: Stack, purpose: str, nbytes: int) -> Iterator[None]:
+        """Holds the supply, with room for `nbytes` that no pass announced."""
         with self.lock, self.explaining_out_of_memory():
             self.check_usable()
             if nbytes > _FREE_COPY_BYTES:
-                self._make_room(nbytes, f"{purpose} {self.store.tiling.matrices[matrix].name}")
+                self._make_room(nbytes, f"{purpose} {stack.name}")
             yield
             if not self.in_pass:
-                self.store.verify_files()
+                self.store.files.verify()
 
     def _make_room(self, nbytes: int, purpose: str) -> None:
         if self.in_pass:

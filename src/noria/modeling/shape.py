@@ -1,32 +1,38 @@
 """The few numbers about a model that the planner needs, from its config and its modules."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 
+from noria.modeling.roles import Bank
 from noria.planning.footprint import ModelShape
 from noria.planning.tiles import Matrix
 
+_TOP_K = (
+    "num_experts_per_tok", "num_experts_per_token", "experts_per_token", "top_k_experts",
+    "moe_topk", "moe_top_k", "moe_k",
+)  # fmt: skip
+
+
+def _number(config: Any, *names: str) -> int:
+    """The first of these that the config has, at its largest over the layers."""
+    layers = list(config.per_layer_config) if getattr(config, "is_heterogeneous", 0) else [config]
+    for name in names:
+        values = [getattr(layer, name, None) for layer in layers]
+        values = [v for value in values for v in (value if isinstance(value, list) else [value])]
+        if largest := max((value for value in values if type(value) is int), default=0):
+            return largest
+    return 0
+
 
 def model_shape(
-    model: PreTrainedModel, matrices: Sequence[Matrix], dtype: torch.dtype
+    model: PreTrainedModel, matrices: Sequence[Matrix], banks: Sequence[Bank], dtype: torch.dtype
 ) -> ModelShape:
     config = model.config.get_text_config()
-    layer_configs = list(config.per_layer_config) if config.is_heterogeneous else [config]
-
-    def number(*names: str) -> int:
-        """The first of these that the config has, at its largest over the layers."""
-        for name in names:
-            values = [getattr(layer, name, None) for layer in layer_configs]
-            values = [
-                v for value in values for v in (value if isinstance(value, list) else [value])
-            ]
-            if largest := max((value for value in values if type(value) is int), default=0):
-                return largest
-        return 0
-
+    number = functools.partial(_number, config)
     table: Any = model.get_input_embeddings()
     vocabulary = number("vocab_size") or table.weight.shape[0]
     hidden = number("hidden_size", "d_model") or table.weight.shape[1]
@@ -45,7 +51,7 @@ def model_shape(
     sides = [
         max(m.rows, m.cols)
         for m in matrices
-        if m.scanned and (head is None or {m.rows, m.cols} != set(head.shape))
+        if (m.scanned or m.expert >= 0) and (head is None or {m.rows, m.cols} != set(head.shape))
     ]
     widest = max([hidden, number("intermediate_size", "n_inner", "ffn_dim"), *sides])
 
@@ -55,13 +61,26 @@ def model_shape(
     chunk = number("chunk_size", "mamba_chunk_size") if state else 0
     state_width = state * max(2 * hidden, number("mamba_d_ssm"))
 
+    kv_width, expanded_width = 2 * kv_heads * head_dim, 0
+    if number("kv_lora_rank") and any(hasattr(m, "expand_kv") for m in model.modules()):
+        latent = number("kv_lora_rank") + number("qk_rope_head_dim") + number("index_head_dim")
+        kv_width, expanded_width = latent, kv_width
+
+    experts = max((len(bank.experts) for bank in banks), default=0)
+    top_k = number(*_TOP_K) or _number(getattr(config, "ffn_config", None), *_TOP_K) or 8
+    top_k = min(top_k, experts)
+    expert_width = 4 * top_k * hidden
+    if any(b.packed and not hasattr(model.get_submodule(b.path), "has_gate") for b in banks):
+        inner = number("moe_intermediate_size", "intermediate_size")
+        expert_width = experts * (3 * hidden + 4 * inner)  # each token may go to every expert
+
     return ModelShape(
         layers=number("decoder_layers", "num_hidden_layers") or 1,
         hidden=hidden,
         widest=widest,
         heads=heads,
         head_dim=head_dim,
-        kv_width=2 * kv_heads * head_dim,
+        kv_width=kv_width,
         vocabulary=vocabulary,
         item_bytes=dtype.itemsize,
         eager=config._attn_implementation == "eager",
@@ -70,6 +89,33 @@ def model_shape(
         ),
         scan_width=5 * max(state_width, chunk * 2 * hidden),
         state_width=2 * state_width,
+        expanded_width=expanded_width,
+        routed_experts=top_k,
+        routed_share=top_k / max(1, experts),
+        expert_width=expert_width,
+        tower=_tower_shape(model, dtype),
+    )
+
+
+def _tower_shape(model: PreTrainedModel, dtype: torch.dtype) -> ModelShape | None:
+    if (config := getattr(model.config, "vision_config", None)) is None:
+        return None
+    hidden = _number(config, "embed_dim", "hidden_size") or 1024
+    heads = _number(config, "num_attention_heads", "num_heads") or 16
+    widest = max(4 * hidden, _number(config, "intermediate_size"))
+    eager = getattr(config, "_attn_implementation", None) == "eager"
+    return ModelShape(
+        1, hidden, widest, heads, hidden // heads, 2 * hidden, 0, dtype.itemsize, eager
+    )
+
+
+def count_patches(model: PreTrainedModel, pixels: torch.Tensor) -> tuple[int, int]:
+    """The images, and the patches in each. Some processors have cut them into patches already."""
+    side = _number(getattr(model.config, "vision_config", None), "patch_size") or 14
+    if pixels.ndim >= 4 and pixels.shape[-3] == 3:
+        return pixels.shape[:-3].numel(), max(1, pixels.shape[-2:].numel() // side**2)
+    return 1, max(
+        1, pixels.numel() // (3 * side**2) if pixels.ndim > 3 else pixels.shape[:-1].numel()
     )
 
 

@@ -1,23 +1,32 @@
 """transformers' own model, built without weights."""
 
+import contextlib
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel, initialization
+from transformers import PreTrainedConfig, PreTrainedModel, initialization
 
 from noria.errors import NoriaError, first_line
+from noria.modeling.remote import add_generate, avoid_flash_attention, without_parameters
 
 _building = threading.Lock()  # transformers sets torch's default dtype while it builds
 
 
 def build_skeleton(
-    config: PreTrainedConfig, dtype: torch.dtype, trust_remote_code: bool, name: str
+    auto_class: Any,
+    config: PreTrainedConfig,
+    dtype: torch.dtype,
+    trust_remote_code: bool,
+    name: str,
 ) -> PreTrainedModel:
-    """Every parameter and buffer is on the meta device. Tied names share one parameter."""
+    """Every parameter is on the meta device. Tied names share one parameter."""
+    is_remote = trust_remote_code and auto_class.__name__ in getattr(config, "auto_map", {})
+    avoid_flash_attention(config)
     try:
-        with _building, torch.device("meta"), initialization.meta_device_safe_creation_ops():
-            model: PreTrainedModel = AutoModelForCausalLM.from_config(
+        with _building, without_parameters() if is_remote else _on_meta():
+            model: PreTrainedModel = auto_class.from_config(
                 config, dtype=dtype, trust_remote_code=trust_remote_code
             )
     except Exception as error:  # each model class checks its config in its own way
@@ -26,7 +35,15 @@ def build_skeleton(
         ) from error
     model.requires_grad_(False)
     model.eval()
+    if is_remote:
+        add_generate(model)
     return model
+
+
+@contextlib.contextmanager
+def _on_meta() -> Iterator[None]:
+    with torch.device("meta"), initialization.meta_device_safe_creation_ops():
+        yield
 
 
 def computed_tensors(model: PreTrainedModel, absent: Collection[str]) -> dict[str, torch.Tensor]:
@@ -40,7 +57,8 @@ def compute_tensors(model: PreTrainedModel, absent: Collection[str], device: tor
     for tensor in model.state_dict(keep_vars=True).values():
         tensor._is_hf_initialized = True
     for name, tensor in computed_tensors(model, absent).items():
-        set_tensor(model, name, torch.zeros_like(tensor, device="cpu"))
+        if tensor.is_meta:
+            set_tensor(model, name, torch.zeros_like(tensor, device="cpu"))
     with _building, torch.random.fork_rng(devices=[]):
         before = torch.random.get_rng_state()
         model.initialize_weights()

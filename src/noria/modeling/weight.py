@@ -11,8 +11,10 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from noria.errors import NoriaError
-from noria.kernels.product import Operand, is_transformed
+from noria.kernels.product import is_transformed
 from noria.modeling.runtime import Runtime
+from noria.modeling.stack import Rows, Stack, rows_of
+from noria.planning.tiles import Part
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
@@ -26,44 +28,34 @@ HOW_TO_CHANGE = (
 
 
 class StreamedWeight(Tensor):
-    """A strided view of one of the runtime's matrices."""
+    """A strided view of a stack of stored matrices."""
 
     runtime: Runtime
-    matrix: int
-    # Set if the view is a run of whole stored rows, or its transpose:
-    first_row: int
-    for_linear: Operand | None  # the product x @ self.T
-    for_mm: Operand | None  # the product x @ self
+    stack: Stack
     like: Tensor  # on the meta device, with this view's geometry
+    rows: Rows | None  # if it is a matrix that products can run over
+    batch: Rows | None  # if it is a batch of those
+    parts: list[Part]  # of `rows`
 
     @staticmethod
-    def __new__(cls, runtime: Runtime, matrix: int, like: Tensor) -> "StreamedWeight":
+    def __new__(cls, runtime: Runtime, stack: Stack, like: Tensor) -> "StreamedWeight":
         offset = int(like.storage_offset())
         with torch.inference_mode(False):  # or autograd could not treat it as a view
             self: StreamedWeight = Tensor._make_wrapper_subclass(
                 cls, like.shape, like.stride(), offset, dtype=like.dtype, device=runtime.device
             )
-        self.runtime, self.matrix, self.like = runtime, matrix, like
+        self.runtime, self.stack, self.like = runtime, stack, like
         torch._C._set_throw_on_mutable_data_ptr(self)  # an error, where C++ would follow null
-        stored = runtime.store.tiling.matrices[matrix]
-        if like.numel() and _last_item(like) >= stored.rows * stored.cols:
-            raise NoriaError(f"That view reaches beyond the end of {stored.name}.")
-        cols = stored.cols
-        self.first_row, self.for_linear, self.for_mm = offset // cols, None, None
-        for transposed, view in enumerate((like, like.T) if like.ndim == 2 else ()):
-            if (
-                view.shape[1] == cols
-                and view.stride() == (cols, 1)
-                and len(view)
-                and not offset % cols
-            ):
-                self.for_linear = Operand(len(view), cols, runtime.dtypes[matrix], bool(transposed))
-                self.for_mm = self.for_linear._replace(summed=not transposed)
+        if like.numel() and _last_item(like) >= stack.rows * stack.cols:
+            raise NoriaError(f"That view reaches beyond the end of {stack.name}.")
+        rows = rows_of(stack, like)
+        self.rows, self.batch = (rows, None) if like.ndim == 2 else (None, rows)
+        self.parts = stack.parts(rows.first, rows.for_mm.rows) if rows and self.rows else []
         return self
 
     @property
     def label(self) -> str:
-        return self.runtime.store.tiling.matrices[self.matrix].name
+        return self.stack.name
 
     def __repr__(self) -> str:  # type: ignore[override]
         return (
@@ -110,7 +102,7 @@ class StreamedWeight(Tensor):
         if func.is_view and isinstance(base := args[0], StreamedWeight):
             views = func(base.like, *args[1:], **kwargs)
             if all(view.dtype == base.like.dtype for view in tree_leaves(views)):
-                return tree_map_only(Tensor, lambda v: cls(base.runtime, base.matrix, v), views)
+                return tree_map_only(Tensor, lambda v: cls(base.runtime, base.stack, v), views)
             _refuse(base, "A view in another dtype would allow writes to")
         name = func.overloadpacket.__name__
         args, kwargs = tree_map_only(cls, lambda weight: _whole(weight, name), (args, kwargs))
@@ -126,12 +118,11 @@ def _whole(weight: StreamedWeight, operator: str) -> Tensor:
     like = weight.like
     if not like.numel():
         return torch.empty_like(like, device=weight.runtime.device)
-    cols, first = weight.runtime.store.tiling.matrices[weight.matrix].cols, weight.first_row
-    offset = int(like.storage_offset())
-    last = _last_item(like)
+    cols, offset, last = weight.stack.cols, int(like.storage_offset()), _last_item(like)
+    first = offset // cols
     # Room for the operator's result, which may be fp32, and for a change of dtype before it.
-    room = like.numel() * (4 + like.itemsize * (like.dtype != weight.runtime.dtypes[weight.matrix]))
-    rows = weight.runtime.copy(weight.matrix, first, last // cols + 1 - first, operator, room)
+    room = like.numel() * (4 + like.itemsize * (like.dtype != weight.stack.dtype))
+    rows = weight.runtime.copy(weight.stack, first, last // cols + 1 - first, operator, room)
     return rows.as_strided(like.shape, like.stride(), offset - first * cols).to(like.dtype)
 
 
@@ -139,17 +130,46 @@ def _refuse(weight: StreamedWeight, action: str) -> NoReturn:
     raise NoriaError(f"{action} {weight.label}. {HOW_TO_CHANGE}")
 
 
-def _product(x: Any, weight: StreamedWeight, operand: Operand | None, bias: Any = None) -> Any:
-    """NotImplemented for anything unusual, which torch then computes or rejects in its own way."""
-    runtime = weight.runtime
-    if operand is None or not (_is_operand(x, runtime) and x.ndim and x.numel()):
+def _product(
+    x: Any, weight: StreamedWeight, linear: bool, bias: Any = None, index: int = -1
+) -> Any:
+    """x @ weight.T if `linear`, else x @ weight; or the same with weight[index].
+
+    NotImplemented for anything unusual, which torch then computes or rejects in its own way.
+    """
+    runtime, rows = weight.runtime, weight.rows if index < 0 else weight.batch
+    if rows is None or not (_is_operand(x, runtime) and x.ndim):
         return NotImplemented
+    operand = rows.for_linear if linear else rows.for_mm
     depth, width = operand[:2] if operand.summed else operand[1::-1]
     if x.shape[-1] != depth or x.dtype != weight.like.dtype or x.is_neg():
         return NotImplemented
     if bias is not None and not (_is_operand(bias, runtime) and bias.shape == (width,)):
         return NotImplemented
-    return runtime.multiply(x, weight.matrix, weight.first_row, operand, bias)
+    if not x.numel():  # as for an expert that no token was routed to
+        return x.new_empty(*x.shape[:-1], width)
+    parts = weight.parts or weight.stack.parts(rows.first + index * rows.step, operand.rows)
+    return runtime.multiply(x, weight.stack, parts, operand, bias)
+
+
+def product_with_one(x: Tensor, weights: Tensor, biases: Any, index: int, linear: bool) -> Tensor:
+    """With weights[index] and biases[index], and if possible without the cost of making a view."""
+    bias, out = None if biases is None else biases[index], NotImplemented
+    if type(weights) is StreamedWeight and not (
+        x.requires_grad
+        or getattr(bias, "requires_grad", False)
+        or _is_recast(weights)
+        or is_transformed()
+    ):
+        out = _product(x, weights, linear, bias, index)
+    if out is NotImplemented:
+        return torch.nn.functional.linear(x, weights[index] if linear else weights[index].T, bias)
+    return out
+
+
+def _is_recast(weight: StreamedWeight) -> bool:
+    kind = weight.runtime.device_type
+    return kind != "meta" and torch.is_autocast_enabled(kind)
 
 
 def _is_operand(x: Any, runtime: Runtime) -> bool:
@@ -163,11 +183,10 @@ def _layer(x: Any, weight: Any, bias: Any, linear: bool) -> Any:
     """x @ weight.T if `linear`, else x @ weight, for x with any number of axes."""
     if type(weight) is not StreamedWeight or not isinstance(x, Tensor):
         return NotImplemented
-    operand = weight.for_linear if linear else weight.for_mm
-    if operand is None or is_transformed():
+    if weight.rows is None or is_transformed():
         return NotImplemented
-    kind = weight.runtime.device_type
-    if kind != "meta" and torch.is_autocast_enabled(kind):  # it would cast a whole copy
+    if _is_recast(weight):  # autocast would cast a whole copy
+        kind = weight.runtime.device_type
         with torch.autocast(kind, enabled=False):
             out = _layer(x.to(weight.like.dtype), weight, bias, linear)
         return out if out is NotImplemented else out.to(torch.get_autocast_dtype(kind))
@@ -176,7 +195,7 @@ def _layer(x: Any, weight: Any, bias: Any, linear: bool) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
             out = torch.mm(x.reshape(-1, x.shape[-1]), weight.T if linear else weight)
         return (out if bias is None else out + bias).view(*x.shape[:-1], out.shape[-1])
-    return _product(x, weight, operand, bias)
+    return _product(x, weight, linear, bias)
 
 
 def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
@@ -194,9 +213,30 @@ def _conv1d(input: Any, mat1: Any = None, mat2: Any = None, *more: Any, **unusua
 
 def _mm(left: Any, right: Any) -> Any:
     if isinstance(right, StreamedWeight):
-        return _product(left, right, right.for_mm)
-    out = _product(right.T, left, left.for_linear)
+        return _product(left, right, linear=False)
+    out = _product(right.T, left, linear=True)
     return out if out is NotImplemented else out.T.contiguous()
+
+
+def _bmm(x: Any, weight: Any) -> Any:
+    """Llama 4 gives every token to every expert, times zero where it is not routed there."""
+    batch = getattr(weight, "batch", None)
+    if batch is None or not _is_operand(x, weight.runtime) or x.dtype != weight.like.dtype:
+        return NotImplemented
+    if x.ndim != 3 or (len(x), x.shape[2]) != weight.like.shape[:2]:
+        return NotImplemented
+    out = x.new_zeros(*x.shape[:2], weight.like.shape[2])
+    if not weight.stack.is_routed:
+        for index in range(len(x)):
+            out[index] = _product(x[index], weight, linear=False, index=index)
+        return out
+    live = x.any(dim=-1)
+    counts = {index: count for index, count in enumerate(live.sum(dim=-1).tolist()) if count}
+    experts = {index: weight.stack.expert_at(batch.first + index * batch.step) for index in counts}
+    weight.runtime.route({experts[i]: counts[i] for i in counts}, max(1, x.shape[1]), False)
+    for index in counts:
+        out[index, live[index]] = _product(x[index, live[index]], weight, linear=False, index=index)
+    return out
 
 
 def _addmm(bias: Any, left: Any, right: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
@@ -206,7 +246,7 @@ def _addmm(bias: Any, left: Any, right: Any, *, beta: Any = 1, alpha: Any = 1) -
 
 
 def _lookup(weight: Any, indices: Any, *_: Any, wraps: bool = False) -> Any:
-    operand = getattr(weight, "for_linear", None)
+    operand = weight.rows and weight.rows.for_linear if type(weight) is StreamedWeight else None
     if not operand or operand.summed or getattr(indices, "dtype", 0) not in (torch.long, torch.int):
         return NotImplemented
     if numbers := indices.flatten().tolist():
@@ -217,8 +257,8 @@ def _lookup(weight: Any, indices: Any, *_: Any, wraps: bool = False) -> Any:
                 f"{operand.rows}. Check that the token ids come from this model's tokenizer, and "
                 "that the text is within its context."
             )
-    numbers = [number % operand.rows + weight.first_row for number in numbers]
-    rows = weight.runtime.gather(weight.matrix, numbers)
+    numbers = [number % operand.rows + weight.rows.first for number in numbers]
+    rows = weight.runtime.gather(weight.stack, numbers)
     return rows.view(*indices.shape, operand.cols).to(weight.like.dtype)
 
 
@@ -286,6 +326,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
 
 _OPERATORS: dict[Any, Callable[..., Any]] = {
     aten.mm.default: _mm,
+    aten.bmm.default: _bmm,
     aten.addmm.default: _addmm,
     aten.embedding.default: _lookup,
     aten.index.Tensor: _index,

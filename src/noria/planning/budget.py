@@ -16,18 +16,52 @@ PROCESS_JITTER = 8 * MIB
 
 # A useful ring has a tile for each reader, and some more for the products.
 LEAST_RING_TILES, USEFUL_RING_TILES, MOST_RING_TILES = 2, 12, 24
+# Slots of the expert cache. The least are a fixed cost, and the useful ones come before any
+# resident tile, so that reads run side by side.
+LEAST_SLOTS, USEFUL_SLOTS = 2, 16
 
 
 class Placement(NamedTuple):
     ring_bytes: int
     resident_tiles: int  # in RAM: a prefix of the ranked tiles
     device_tiles: int = 0  # on the device: those of a prefix of the ranked blocks
+    expert_slots: int = 0
+    device_expert_slots: int = 0
 
 
 def place(tiling: Tiling, room: int) -> Placement:
     """The best use of `room` bytes, which must be at least `least_room`."""
+    if not tiling.routed_tiles:
+        return _place_dense(tiling, room)
+    slot, dense_room = tiling.slot_bytes, room
+    if room < tiling.total_span + (tiling.routed_tiles - LEAST_SLOTS) * slot:
+        dense_room -= slots_first(room - least_room(tiling), slot)
+        dense_room = min(dense_room, tiling.scanned_span + least_room(tiling))
+    dense = _place_dense(tiling, dense_room)
+    left = room - dense.ring_bytes - tiling.arena_bytes(dense.resident_tiles)
+    return dense._replace(expert_slots=slots_within(left, slot, tiling.routed_tiles))
+
+
+def slots_first(spare: int, slot_bytes: int) -> int:
+    """The bytes that an expert cache takes ahead of the weights that every token uses."""
+    return min(spare // 2, (USEFUL_SLOTS - LEAST_SLOTS) * slot_bytes)
+
+
+def slots_within(room: int, slot_bytes: int, most: int) -> int:
+    return min(most, LEAST_SLOTS + room // slot_bytes) if slot_bytes else 0
+
+
+def holds_all(tiling: Tiling, placement: Placement) -> bool:
+    """Whether decoding reads no tile twice."""
+    return (
+        placement.resident_tiles + placement.device_tiles >= tiling.scanned_tiles
+        and placement.expert_slots + placement.device_expert_slots >= tiling.routed_tiles
+    )
+
+
+def _place_dense(tiling: Tiling, room: int) -> Placement:
     if room >= tiling.total_span:
-        return Placement(0, tiling.count)
+        return Placement(0, len(tiling.ranked))
     tile = tiling.largest_span
     if room >= tiling.scanned_span + least_room(tiling):
         # Part of a lookup table would save next to nothing. The ring is for unforeseen products.
@@ -51,8 +85,10 @@ def copy_buffer_bytes(tiling: Tiling) -> int:
 
 
 def streaming_overhead(tiling: Tiling) -> int:
-    """The tile tables, the copy buffer, and a huge page half used at the end of each arena."""
-    return 96 * tiling.count + copy_buffer_bytes(tiling) + 2 * HUGE_PAGE * uses_huge_pages(tiling)
+    """The tile tables, the least buffers, and a huge page half used at the end of each arena."""
+    tables = 96 * tiling.count + 256 * tiling.routed_tiles
+    buffers = copy_buffer_bytes(tiling) + LEAST_SLOTS * tiling.slot_bytes
+    return tables + buffers + (2 + bool(tiling.routed_tiles)) * HUGE_PAGE * uses_huge_pages(tiling)
 
 
 @dataclass(frozen=True)
@@ -82,6 +118,7 @@ class Budget:
     def heap_allowance(self, shape: PassShape, needs: int, placement: Placement) -> int:
         """How far the heap may grow before it is trimmed. Memory that nothing uses counts too."""
         used = placement.ring_bytes + self.tiling.arena_bytes(placement.resident_tiles)
+        used += max(0, placement.expert_slots - LEAST_SLOTS) * self.tiling.slot_bytes
         return self._freed(shape) + self._room(needs) - used
 
     def short_needs(self, context: int = SHORT_CONTEXT) -> int:
@@ -108,7 +145,7 @@ class Budget:
         return self.tiling
 
     def tile_bytes(self, placement: Placement) -> tuple[int, int]:
-        """The bytes of weights that are resident in RAM, and on the device."""
+        """The bytes of weights that are resident in RAM and on the device, without experts."""
         return self.tiling.weight_bytes(placement.resident_tiles), 0
 
     def _room(self, needs: int) -> int:

@@ -11,11 +11,15 @@ import numpy as np
 from noria.errors import BudgetError
 from noria.planning.budget import (
     LEAST_RING_TILES,
+    LEAST_SLOTS,
     MOST_RING_TILES,
     PROCESS_JITTER,
     USEFUL_RING_TILES,
+    USEFUL_SLOTS,
     Budget,
     Placement,
+    slots_first,
+    slots_within,
 )
 from noria.planning.footprint import PassShape, activation_bytes
 from noria.planning.tiles import Tiling, small_first
@@ -102,7 +106,16 @@ class DeviceBudget(Budget):
 
     def heap_allowance(self, shape: PassShape, needs: int, placement: Placement) -> int:
         spare = self._device_room(needs) - self.blocks.cost(placement.device_tiles)
-        return self._freed(shape) + spare
+        slots = max(0, placement.device_expert_slots - LEAST_SLOTS)
+        return self._freed(shape) + spare - slots * self._slot_cost
+
+    @property
+    def _slot_cost(self) -> int:
+        return allocated(self.tiling.slot_bytes) if self.tiling.routed_tiles else 0
+
+    def _device_tiles(self, needs: int) -> int:
+        room = self._device_room(needs)
+        return self.blocks.tiles_within(room - slots_first(room, self._slot_cost))
 
     def _ring(self, spare: int) -> int:
         tile = self.tiling.largest_span
@@ -149,7 +162,7 @@ class DeviceBudget(Budget):
 
     @cached_property
     def _most_device_tiles(self) -> int:
-        return self.blocks.tiles_within(self._device_room(self.short_needs()))
+        return self._device_tiles(self.short_needs())
 
     @cached_property
     def host_tiling(self) -> Tiling:
@@ -160,11 +173,18 @@ class DeviceBudget(Budget):
     def place(self, needs: int, purpose: str) -> Placement:
         if not self.fits(needs):
             raise self.refusal(needs, purpose)
-        device = min(self._most_device_tiles, self.blocks.tiles_within(self._device_room(needs)))
+        device = min(self._most_device_tiles, self._device_tiles(needs))
+        routed, slot = self.tiling.routed_tiles, self.tiling.slot_bytes
+        left = self._device_room(needs) - self.blocks.cost(device)
+        device_slots = slots_within(left, self._slot_cost, routed)
+
         room = self._host_room - self.device_limit * self.card.unified
         room -= min(self.cushion, room // 3)
-        host = min(self.host_tiling.tiles_within(room), self.tiling.scanned_tiles - device)
-        return Placement(self._ring(self._spare[0]), host, device)
+        host = self.host_tiling.tiles_within(room - slots_first(room, slot))
+        host = min(host, self.tiling.scanned_tiles - device)
+        most = min(routed, routed - device_slots + 4 * USEFUL_SLOTS)  # some are on their way
+        slots = slots_within(room - self.host_tiling.arena_bytes(host), slot, most)
+        return Placement(self._ring(self._spare[0]), host, device, slots, device_slots)
 
     def tile_bytes(self, placement: Placement) -> tuple[int, int]:
         host = self.host_tiling.weight_bytes(placement.resident_tiles)

@@ -25,6 +25,11 @@ class ModelShape:
     windowed: bool = False  # some layers need a mask even without padding
     scan_width: int = 0  # numbers that a recurrent layer holds per token while it scans
     state_width: int = 0  # and per sequence, between passes
+    expanded_width: int = 0  # keys and values that attention makes of one token's latent cache
+    routed_experts: int = 0  # that a token uses in a layer
+    routed_share: float = 0  # of all the routed weights
+    expert_width: int = 0  # numbers that routing holds per token
+    tower: "ModelShape | None" = None  # the image encoder, whose tokens are patches
 
 
 class PassShape(NamedTuple):
@@ -39,6 +44,8 @@ class PassShape(NamedTuple):
     hidden_states: bool = False
     attentions: bool = False
     gradients: bool = False
+    images: int = 0
+    patches: int = 0  # in each image
 
 
 def kv_bytes(model: ModelShape, shape: PassShape) -> int:
@@ -56,7 +63,7 @@ def activation_bytes(model: ModelShape, shape: PassShape) -> int:
     stream = tokens * model.hidden * 4 * item  # embeddings, residual, input and output of a block
     norm = tokens * model.hidden * 12
     # An activation function written out in Python, as GPT-2's is, has the most copies alive.
-    feed_forward = tokens * model.widest * 5 * item
+    feed_forward = tokens * (model.widest * 5 + model.expert_width) * item
     scan = (tokens + 256 * shape.batch * (shape.tokens > 1)) * model.scan_width * 4
     layer = max(norm, feed_forward, _attention_bytes(model, shape), scan + feed_forward)
 
@@ -71,6 +78,9 @@ def activation_bytes(model: ModelShape, shape: PassShape) -> int:
         kept += tokens * shape.context * model.heads * item * model.layers
     if shape.gradients:
         kept += model.layers * (stream + 2 * layer)
+    if model.tower and shape.images:
+        encoding = PassShape(shape.images, shape.patches, shape.patches, 0, False, masked=True)
+        layer = max(layer, activation_bytes(model.tower, encoding))
     return stream + kept + max(layer, norm + logits + sampling)
 
 
@@ -79,6 +89,7 @@ def _attention_bytes(model: ModelShape, shape: PassShape) -> int:
     history, width = shape.batch * shape.context, model.heads * model.head_dim
     queries = tokens * width * (6 * item + 8)  # Q, K, V, the rotation's copies; Q and out in fp32
     keys = history * model.kv_width * (item + 4)  # the cache grows by a copy, and is widened
+    keys += history * model.expanded_width * (2 * item + 4)
     eager = model.eager or shape.eager
     masked = shape.masked or model.windowed or 1 < shape.tokens < shape.context
     if eager or (masked and shape.tokens > 1):

@@ -64,14 +64,16 @@ class Decoding:
     resident_bytes: int  # in tiles
     device_bytes: int  # of those
     streamed_bytes: int
+    copied_bytes: int
     disk_seconds: float
     copy_seconds: float
     compute_seconds: float
+    serial_seconds: float  # of those, what cannot be hidden
 
     @property
     def seconds(self) -> float:
         _, shorter, longer = sorted((self.disk_seconds, self.copy_seconds, self.compute_seconds))
-        return longer + _UNHIDDEN * shorter
+        return longer + max(_UNHIDDEN * shorter, self.serial_seconds)
 
     @property
     def limit(self) -> str:
@@ -81,27 +83,48 @@ class Decoding:
 
 
 def estimate_decoding(budget: Budget, context: int, rates: Rates) -> Decoding:
-    tiling = budget.tiling
+    """Takes every expert to be as likely as any other. Real routing gets more from a cache."""
+    tiling, share = budget.tiling, budget.model.routed_share
     placement = budget.place(budget.needs(PassShape(1, 1, context)), f"{context} tokens")
     host, device = budget.tile_bytes(placement)
-    streamed = max(0, tiling.scanned_bytes - host - device)
-    copy = (tiling.scanned_bytes - device) / rates.copy
-    compute = tiling.scanned_bytes / rates.compute + budget.model.layers * _LAYER_SECONDS
-    return Decoding(host + device, device, streamed, streamed / rates.disk, copy, compute)
+    cached = tiling.expert_bytes(placement.expert_slots + placement.device_expert_slots)
+    on_device = tiling.expert_bytes(placement.device_expert_slots)
+    missed = int(share * (tiling.routed_bytes - cached))
+    streamed = max(0, tiling.scanned_bytes - host - device) + missed
+    copied = tiling.scanned_bytes - device + int(share * (tiling.routed_bytes - on_device))
+    dense = tiling.scanned_bytes / rates.compute + budget.model.layers * _LAYER_SECONDS
+    return Decoding(
+        resident_bytes=host + device + cached,
+        device_bytes=device + on_device,
+        streamed_bytes=streamed,
+        copied_bytes=copied,
+        disk_seconds=streamed / rates.disk,
+        copy_seconds=copied / rates.copy,
+        compute_seconds=dense + share * tiling.routed_bytes / rates.compute,
+        # An expert cannot be read before its router has run.
+        serial_seconds=min(dense, missed / rates.disk) if streamed == missed else 0,
+    )
 
 
-def scanned_weights(budget: Budget) -> int:
-    return sum(matrix.rows * matrix.cols for matrix in budget.tiling.matrices if matrix.scanned)
+def active_weights(budget: Budget) -> int:
+    """Those that one token is multiplied with."""
+    share, matrices = budget.model.routed_share, budget.tiling.matrices
+    return int(sum(m.rows * m.cols * (share if m.expert >= 0 else m.scanned) for m in matrices))
 
 
 def estimate_prompt_rate(budget: Budget, decoding: Decoding, rates: Rates) -> float:
-    """Tokens per second, on a prompt of 512."""
-    return 512 / max(decoding.seconds, 2 * 512 * scanned_weights(budget) / rates.flops)
+    """Tokens per second, on a prompt of 512, which uses every expert."""
+    everything = budget.tiling.scanned_bytes + budget.tiling.routed_bytes
+    reads = (everything - decoding.resident_bytes) / rates.disk
+    copies = (everything - decoding.device_bytes) / rates.copy
+    compute = 2 * 512 * active_weights(budget) / rates.flops
+    return 512 / max(decoding.seconds, reads, copies, compute)
 
 
 def speed_curve(budget: Budget, context: int, rates: Rates, steps: int = 8) -> tuple[Point, ...]:
     least = budget.least(budget.short_needs(max(context, SHORT_CONTEXT)))
-    span = budget.tiling.total_span + budget.cushion
+    tiling = budget.tiling
+    span = tiling.total_span + tiling.routed_tiles * tiling.slot_bytes + budget.cushion
     totals = {least + span * step // steps for step in range(steps + 1)}
     return tuple(
         Point(total, estimate_decoding(replace(budget, total=total), context, rates).seconds)

@@ -2,9 +2,9 @@
 
 import bisect
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,7 +26,9 @@ class Matrix:
     rows: int
     cols: int
     dtype: str
-    scanned: bool  # every pass reads all of it, unlike a table whose rows are looked up
+    scanned: bool  # every pass reads all of it
+    table: bool = False  # its rows are looked up
+    expert: int = -1  # the routed expert that it is part of, numbered over the whole model
 
     @property
     def row_bytes(self) -> int:
@@ -35,6 +37,15 @@ class Matrix:
     @property
     def nbytes(self) -> int:
         return self.rows * self.row_bytes
+
+
+class Part(NamedTuple):
+    """Rows of a stored matrix, as a part of what a product is given."""
+
+    matrix: int
+    first: int
+    rows: int
+    row: int  # where they begin in the whole
 
 
 def spread(count: int) -> NDArray[np.floating]:
@@ -75,7 +86,10 @@ class Tiling:
     ) -> None:
         self.matrices = tuple(matrices)
         target = tile_bytes or tile_bytes_for(sum(matrix.nbytes for matrix in matrices))
-        self.tile_rows = [_tile_rows(matrix, target) for matrix in matrices]
+        # An expert's matrices are cut alike, since they share slots of one size.
+        unit = min((matrix.nbytes for matrix in matrices if matrix.expert >= 0), default=1)
+        slot = -(-unit // -(-unit // target))
+        self.tile_rows = [_tile_rows(m, target if m.expert < 0 else slot) for m in matrices]
         counts = [-(-m.rows // rows) for m, rows in zip(matrices, self.tile_rows, strict=True)]
         self.first_tile: list[int] = np.cumsum([0, *counts]).tolist()  # and one past the last
         self.count: int = self.first_tile[-1]
@@ -99,14 +113,24 @@ class Tiling:
         self.matrix = each_tile(range(len(matrices))).data
         self.first_row, self.rows = first_row.data, rows.data
         self.offset, self.nbytes, self.span = offset.data, nbytes.data, span.data
-        self.largest_span = int(span.max(initial=ALIGNMENT))
-        self.scanned_span, self.total_span = int(span[scanned].sum()), int(span.sum())
+        routed = each_tile([m.expert for m in matrices]) >= 0
+        self.largest_span = int(span[~routed].max(initial=ALIGNMENT))
+        self.scanned_span, self.total_span = int(span[scanned].sum()), int(span[~routed].sum())
         self.scanned_tiles, self.scanned_bytes = len(scanned), int(nbytes[scanned].sum())
-        self._rank(np.concatenate([scanned, np.flatnonzero(~is_scanned)]))
+        self._rank(np.concatenate([scanned, np.flatnonzero(~is_scanned & ~routed)]))
+
+        # Routed tiles are not ranked, and have no home: they pass through the slots of a cache.
+        self.routed_tiles, self.routed_bytes = int(routed.sum()), int(nbytes[routed].sum())
+        self.slot_bytes = int(span[routed].max(initial=0))
+        experts = 1 + max((matrix.expert for matrix in matrices), default=-1)
+        self.expert_matrices: list[list[int]] = [[] for _ in range(experts)]
+        for number, matrix in enumerate(matrices):
+            if matrix.expert >= 0:
+                self.expert_matrices[matrix.expert].append(number)
 
     def _rank(self, ranked: Integers) -> None:
         ends = np.cumsum(np.append(0, np.asarray(self.span)[ranked]))
-        home = np.empty(self.count, dtype=np.int64)
+        home = np.full(self.count, 2**62, dtype=np.int64)
         home[ranked] = ends[:-1]
         self.ranked = ranked.data
         self.home = home.data  # a tile's place in the arena, which is laid out in order of rank
@@ -123,6 +147,23 @@ class Tiling:
     def tiles_of(self, matrix: int, first_row: int, rows: int) -> range:
         first, step = self.first_tile[matrix], self.tile_rows[matrix]
         return range(first + first_row // step, first + -(-(first_row + rows) // step))
+
+    def tiles_of_expert(self, expert: int) -> list[int]:
+        first = self.first_tile
+        return [t for m in self.expert_matrices[expert] for t in range(first[m], first[m + 1])]
+
+    def cuts(self, parts: Sequence[Part]) -> Iterator[tuple[int, int, int, int]]:
+        """Each tile under the parts, the bytes to skip in it, and its first row and rows there."""
+        for matrix, first, rows, row in parts:
+            for tile in self.tiles_of(matrix, first, rows):
+                start = max(first, self.first_row[tile])
+                stop = min(first + rows, self.first_row[tile] + self.rows[tile])
+                skipped = (start - self.first_row[tile]) * self.matrices[matrix].row_bytes
+                yield tile, skipped, row + start - first, stop - start
+
+    def expert_bytes(self, slots: int) -> int:
+        """The weights in a full cache of that many slots."""
+        return self.routed_bytes * min(slots, self.routed_tiles) // max(1, self.routed_tiles)
 
     def tiles_within(self, arena_bytes: int) -> int:
         """How many of the ranked tiles fit."""

@@ -1,4 +1,4 @@
-"""Supplies tiles on an accelerator: from its own memory, or copied from the host ahead of need.
+"""Supplies dense tiles on an accelerator: from its own memory, or copied there ahead of need.
 
 Three things run at once: reader threads fill the host's ring, the copy stream fills the device's,
 and the compute stream multiplies. The computing thread keeps the books for all of them.
@@ -28,7 +28,7 @@ class _Copy(NamedTuple):
 
 
 class DeviceStage:
-    """Owns the host's store. As there, an interruption is mended by starting both rings afresh."""
+    """As in the host's store, an interruption is mended by starting both rings afresh."""
 
     def __init__(
         self,
@@ -54,7 +54,8 @@ class DeviceStage:
 
     def place(self, placement: Placement) -> None:
         """Evicts at once. Tiles that become resident are copied when a pass reaches them."""
-        if placement == self.placement:
+        if placement[:3] == self.placement[:3]:
+            self.host.place(placement)
             return
         self._restart()
         self._interrupted, self.placement = True, Placement(0, 0)
@@ -213,8 +214,7 @@ class DeviceStage:
     def _restart(self) -> None:
         """Keeps only the resident tiles. Afterwards any part of either ring may be written."""
         self._interrupted = True
-        self.uplink.drain()
-        self.device.copies.wait_event(self.device.compute().record_event())
+        self.uplink.settle()
         pending, self._pending = self._pending, {}
         for tile, copy in pending.items():
             self._loaded[tile] = copy.lease is None and tile in self._homes
@@ -225,14 +225,9 @@ class DeviceStage:
         self._interrupted = False
 
     def close(self) -> None:
-        if self.host.inherited:
-            return
-        try:
-            self.uplink.drain()
-            self.uplink.unpin()
-            for memory in (self._held, self._homes, self._whole, self._pending):
-                memory.clear()
-            self._ring_memory, self.placement = torch.empty(0), Placement(0, 0)
-            self.device.trim()
-        finally:
-            self.host.close()
+        self.uplink.drain()
+        self.uplink.unpin()
+        for memory in (self._held, self._homes, self._whole, self._pending):
+            memory.clear()
+        self._ring_memory, self.placement = torch.empty(0), Placement(0, 0)
+        self.device.trim()

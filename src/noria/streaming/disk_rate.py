@@ -10,7 +10,7 @@ from pathlib import Path
 from noria.sizes import MIB
 from noria.streaming.arena import Arena
 from noria.streaming.files import WeightFile
-from noria.streaming.store import READER_THREADS
+from noria.streaming.readers import READER_THREADS
 
 _READ_BYTES = 8 * MIB
 

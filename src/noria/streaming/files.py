@@ -86,3 +86,31 @@ class WeightFile:
     def close(self) -> None:
         while self._handles:
             self._handles.popitem()[1].close()
+
+
+class WeightFiles:
+    """A checkpoint's files, by name."""
+
+    def __init__(self, folder: Path) -> None:
+        self.unverified: set[WeightFile] = set()  # bytes have been taken since the last check
+        self._folder = folder
+        self._files: dict[str, WeightFile] = {}
+
+    def open(self, name: str) -> WeightFile:
+        if name not in self._files:
+            self._files[name] = WeightFile(self._folder / name)
+        return self._files[name]
+
+    @property
+    def paths(self) -> list[Path]:
+        return [file.path for file in self._files.values()]
+
+    def verify(self) -> None:
+        """Raises, now and from now on, if a file has changed that bytes were taken from."""
+        for file in self.unverified:
+            file.check_unchanged()
+        self.unverified.clear()
+
+    def close(self) -> None:
+        for file in self._files.values():
+            file.close()

@@ -8,8 +8,17 @@ import threading
 import time
 from queue import SimpleQueue
 
-from noria.streaming.files import WeightFile
+from noria.planning.tiles import Tiling
+from noria.streaming.files import WeightFile, WeightFiles
 from noria.streaming.trace import Trace
+from noria.system import ALIGNMENT
+
+READER_THREADS = 8
+_NAME = "noria-reader-"
+
+
+def on_reader_thread() -> bool:
+    return threading.current_thread().name.startswith(_NAME)
 
 
 class Read:
@@ -35,16 +44,26 @@ class Read:
         self.finished = threading.Lock()  # held until the read is done
         self.finished.acquire()
 
+    @staticmethod
+    def of_tile(
+        tiling: Tiling, tile: int, files: WeightFiles, target: memoryview, keep_cached: bool
+    ) -> "Read":
+        matrix, offset = tiling.matrices[tiling.matrix[tile]], tiling.offset[tile]
+        lead = offset % ALIGNMENT
+        file, needed = files.open(matrix.file), lead + tiling.nbytes[tile]
+        return Read(matrix.name, file, target, offset - lead, needed, keep_cached)
+
 
 class Readers:
     def __init__(self, count: int, trace: Trace | None) -> None:
+        self.stall_seconds = 0.0
         self._trace = trace
         self._queue: SimpleQueue[Read | None] = SimpleQueue()
         self._epoch = 0
         self._busy = [threading.Lock() for _ in range(count)]
         self._bytes_read = [0] * count
         self._threads = [
-            threading.Thread(target=self._work, args=(i,), name=f"noria-reader-{i}", daemon=True)
+            threading.Thread(target=self._work, args=(i,), name=f"{_NAME}{i}", daemon=True)
             for i in range(count)
         ]
         for thread in self._threads:
@@ -65,8 +84,15 @@ class Readers:
             with busy:
                 pass
 
-    def is_current_thread(self) -> bool:
-        return threading.current_thread() in self._threads
+    def wait(self, read: Read) -> None:
+        if not read.done:
+            start = time.perf_counter()
+            read.finished.acquire()
+            self.stall_seconds += time.perf_counter() - start
+            if self._trace:
+                self._trace.span("stall", "waiting for the disk", start)
+        if read.error:
+            raise read.error
 
     def close(self) -> None:
         self._epoch += 1

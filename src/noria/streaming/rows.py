@@ -12,23 +12,23 @@ STAGING_BYTES = MIB
 
 
 def gather_rows(
-    store: TileStore, matrix: int, numbers: Sequence[int], device: torch.device
+    store: TileStore, matrices: range, places: Sequence[tuple[int, int]], device: torch.device
 ) -> torch.Tensor:
-    """Reads each row once, and adjacent rows together."""
-    stored, wanted = store.tiling.matrices[matrix], sorted(set(numbers))
+    """`places` has a matrix and a row of it. Each is read once, and adjacent rows together."""
+    stored, wanted = store.tiling.matrices[matrices[0]], sorted(set(places))
     dtype = getattr(torch, stored.dtype)
     out = torch.empty(len(wanted), stored.cols, dtype=dtype, device=device)
     step = max(1, STAGING_BYTES // stored.row_bytes)
     for first in range(0, len(wanted), step):
         rows, start = wanted[first : first + step], 0
         staging = (ctypes.c_char * (len(rows) * stored.row_bytes))()
-        for end, row in enumerate(rows, 1):
-            if end == len(rows) or rows[end] != row + 1:
+        for end, (matrix, row) in enumerate(rows, 1):
+            if end == len(rows) or rows[end] != (matrix, row + 1):
                 address = ctypes.addressof(staging) + start * stored.row_bytes
-                store.copy_rows(matrix, rows[start], end - start, address)
+                store.copy_rows(*rows[start], end - start, address)
                 start = end
         out[first : first + step].view(-1).copy_(torch.frombuffer(staging, dtype=dtype))
-    if len(numbers) <= 1:
+    if len(places) <= 1:
         return out
-    place = {row: i for i, row in enumerate(wanted)}
-    return out[torch.tensor([place[row] for row in numbers], device="cpu")]
+    number = {place: i for i, place in enumerate(wanted)}
+    return out[torch.tensor([number[place] for place in places], device="cpu")]

@@ -1,8 +1,6 @@
-"""Supplies tiles: from the arena if they are resident, else from the disk, ahead of need."""
+"""Supplies dense tiles: from the arena if they are resident, else from the disk, ahead of need."""
 
 import ctypes
-import os
-import threading
 import time
 from array import array
 from collections.abc import Iterable, Iterator
@@ -13,16 +11,14 @@ import numpy as np
 from noria.kernels.product import Pieces
 from noria.planning import budget
 from noria.planning.budget import Placement
-from noria.planning.tiles import Tiling
+from noria.planning.tiles import Part, Tiling
 from noria.streaming.arena import Arena
-from noria.streaming.files import WeightFile
-from noria.streaming.readers import Read, Readers
+from noria.streaming.files import WeightFiles
+from noria.streaming.readers import READER_THREADS, Read, Readers
 from noria.streaming.ring import Ring
 from noria.streaming.schedule import Schedule
 from noria.streaming.trace import Trace
 from noria.system import ALIGNMENT
-
-READER_THREADS = 8
 
 _HERE, _ON_DEVICE = 1, 2
 
@@ -40,12 +36,9 @@ class TileStore:
         """`room` is the most that any placement will use."""
         self.tiling, self.schedule = tiling, Schedule(tiling)
         self.placement = Placement(0, 0)
-        self.stall_seconds = 0.0
-        self._folder, self._prefetch, self._trace = folder, prefetch, trace
-        self._files: dict[str, WeightFile] = {}
-        self._unverified: set[WeightFile] = set()
-        self._copied_bytes = 0
-        self._process = os.getpid()
+        self.files = WeightFiles(folder)
+        self._prefetch, self._trace = prefetch, trace
+        self._copied_bytes, self._copy_seconds = 0, 0.0
 
         huge = budget.uses_huge_pages(tiling)
         self._arena = Arena(min(room, tiling.total_span), huge)
@@ -56,9 +49,9 @@ class TileStore:
         self._whole: dict[int, tuple[Pieces]] = {}  # for matrices with every tile loaded
         self._ring = Ring(0)
         self._pending: dict[int, tuple[Read, int | None]] = {}  # with its place in the ring
-        self._interrupted = False
+        self._filled = self._interrupted = False
         for matrix in tiling.matrices:
-            self._file(matrix.file)
+            self.files.open(matrix.file)
         self._readers = Readers(READER_THREADS, trace)
 
     @property
@@ -66,15 +59,16 @@ class TileStore:
         return self._readers.bytes_read + self._copied_bytes
 
     @property
-    def paths(self) -> list[Path]:
-        return [file.path for file in self._files.values()]
+    def stall_seconds(self) -> float:
+        return self._readers.stall_seconds + self._copy_seconds
 
     def place(self, placement: Placement) -> None:
         """Evicts at once. Tiles that become resident are read when a pass reaches them."""
-        if placement == self.placement:
+        if placement[:3] == self.placement[:3]:
+            self.placement = placement
             return
         self.restart()
-        self._interrupted = True
+        self._filled, self._interrupted = False, True
         self._whole.clear()
         for tile in self.tiling.ranked[placement.resident_tiles : self.placement.resident_tiles]:
             self._loaded[tile] = 0
@@ -86,7 +80,7 @@ class TileStore:
     def begin_pass(self, kind: str) -> None:
         if self.schedule.begin(kind) or self._interrupted:
             self.restart()
-        if 0 in self._loaded:
+        if not (self._filled and self.fits):
             self._interrupted = True
             self.top_up()
             self._interrupted = False
@@ -95,17 +89,18 @@ class TileStore:
         self.schedule.end(kind)
 
     def load_resident(self) -> None:
-        """Reads every resident tile now, rather than when it is wanted."""
-        if self._loaded.count(_HERE) == self.placement.resident_tiles:
+        """Reads resident tiles now, rather than when they are wanted. A tower may never be."""
+        if self._filled:
             return
         self.restart()
         self._interrupted = True
         for tile in sorted(self.tiling.ranked[: self.placement.resident_tiles]):
-            if not self._loaded[tile]:
+            matrix = self.tiling.matrices[self.tiling.matrix[tile]]
+            if not self._loaded[tile] and (matrix.scanned or matrix.table):
                 self._submit(tile)
         while self._pending:
             self.receive(next(iter(self._pending)))
-        self._interrupted = False
+        self._filled, self._interrupted = True, False
 
     def pieces(self, matrix: int, first_row: int, rows: int) -> Iterable[Pieces]:
         """Those rows, in order and numbered from 0, in batches of whatever has arrived."""
@@ -121,7 +116,7 @@ class TileStore:
         tiling, stored = self.tiling, self.tiling.matrices[matrix]
         batch, all_loaded = array("q"), rows == stored.rows
         slots: list[int] = []
-        for tile in tiling.tiles_of(matrix, first_row, rows):
+        for tile, skipped, row, count in tiling.cuts([Part(matrix, first_row, rows, 0)]):
             if self._loaded[tile]:
                 address = self._home(tile)
             else:
@@ -133,10 +128,7 @@ class TileStore:
                     batch, slots = array("q"), []
                 address, slot = self.receive(tile)
                 slots += [] if slot is None else [slot]
-            start = max(first_row, tiling.first_row[tile])
-            stop = min(first_row + rows, tiling.first_row[tile] + tiling.rows[tile])
-            skipped = (start - tiling.first_row[tile]) * stored.row_bytes
-            batch.extend((address + skipped, start - first_row, stop - start))
+            batch.extend((address + skipped, row, count))
         if all_loaded:
             self._whole[matrix] = (batch,)
         yield from self._lend(stored.name, batch, slots)
@@ -179,16 +171,9 @@ class TileStore:
             self.schedule.advance()
             self.top_up()
         read, slot = self._pending[tile]
-        if not read.done:
-            start = time.perf_counter()
-            read.finished.acquire()
-            self.stall_seconds += time.perf_counter() - start
-            if self._trace:
-                self._trace.span("stall", "waiting for the disk", start)
-        if read.error:
-            raise read.error
+        self._readers.wait(read)
         del self._pending[tile]
-        self._unverified.add(read.file)
+        self.files.unverified.add(read.file)
         if slot is None:
             self._loaded[tile] = _HERE
             return self._home(tile), None
@@ -203,16 +188,14 @@ class TileStore:
     def _submit(self, tile: int) -> bool:
         """Starts a read, into the tile's home or the ring. False if the ring is full."""
         tiling, slot = self.tiling, None
-        span, offset = tiling.span[tile], tiling.offset[tile]
+        span = tiling.span[tile]
         if tiling.home[tile] < tiling.arena_bytes(self.placement.resident_tiles):
             target = self._arena.view[tiling.home[tile] : tiling.home[tile] + span]
         elif (slot := self._ring.take(span)) is not None:
             target = self._ring_arena.view[slot : slot + span]
         else:
             return False
-        matrix, lead = tiling.matrices[tiling.matrix[tile]], offset % ALIGNMENT
-        file, needed = self._files[matrix.file], lead + tiling.nbytes[tile]
-        read = Read(matrix.name, file, target, offset - lead, needed, self.fits)
+        read = Read.of_tile(tiling, tile, self.files, target, self.fits)
         self._pending[tile] = read, slot
         self._readers.submit(read)
         return True
@@ -223,7 +206,7 @@ class TileStore:
         pending, self._pending = self._pending, {}
         for tile, (read, slot) in pending.items():
             if slot is None and read.done and not read.error:
-                self._unverified.add(read.file)
+                self.files.unverified.add(read.file)
                 self._loaded[tile] = _HERE
         self._ring = Ring(self.placement.ring_bytes)
 
@@ -241,8 +224,7 @@ class TileStore:
     @property
     def fits(self) -> bool:
         """A model that fits goes through the page cache, so that its next start is warm."""
-        _, host, device = self.placement
-        return host + device >= self.tiling.scanned_tiles
+        return budget.holds_all(self.tiling, self.placement)
 
     @property
     def ring_address(self) -> int:
@@ -272,8 +254,8 @@ class TileStore:
 
     def copy_bytes(self, name: str, offset: int, nbytes: int, address: int) -> None:
         """Reads a range of a file to any address, on this thread."""
-        file, began = self._file(name), time.perf_counter()
-        self._unverified.add(file)
+        file, began = self.files.open(name), time.perf_counter()
+        self.files.unverified.add(file)
         while nbytes:
             lead = offset % ALIGNMENT
             count = min(nbytes, len(self._buffer.view) - lead)
@@ -281,37 +263,15 @@ class TileStore:
             self._copied_bytes += file.read(target, offset - lead, lead + count, self.fits)
             ctypes.memmove(address, self._buffer.address + lead, count)
             offset, address, nbytes = offset + count, address + count, nbytes - count
-        self.stall_seconds += time.perf_counter() - began
+        self._copy_seconds += time.perf_counter() - began
         if self._trace:
             self._trace.span("stall", "reading rows", began)
 
-    def verify_files(self) -> None:
-        """Raises, now and from now on, if a file has changed that bytes were taken from."""
-        for file in self._unverified:
-            file.check_unchanged()
-        self._unverified.clear()
-
-    def _file(self, name: str) -> WeightFile:
-        if name not in self._files:
-            self._files[name] = WeightFile(self._folder / name)
-        return self._files[name]
-
-    @property
-    def inherited(self) -> bool:
-        """In a forked child, which has neither the readers nor the memory."""
-        return os.getpid() != self._process
-
     def close(self) -> None:
-        if self.inherited:
-            return
-        if self._readers.is_current_thread():  # the garbage collector may run on any thread
-            threading.Thread(target=self.close, daemon=True).start()
-            return
         self._readers.close()
         self._pending.clear()
         self._whole.clear()
         self.placement = Placement(0, 0)
-        for file in self._files.values():
-            file.close()
+        self.files.close()
         for arena in (self._arena, self._ring_arena, self._buffer):
             arena.close()

@@ -47,3 +47,8 @@ class Uplink:
     def drain(self) -> None:
         """Waits for every copy, whatever books were lost to an interruption."""
         self._device.copies.record_event().synchronize()
+
+    def settle(self) -> None:
+        """Afterwards any buffer may be written: on the host at once, on the device by a copy."""
+        self.drain()
+        self._device.copies.wait_event(self._device.compute().record_event())

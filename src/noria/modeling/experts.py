@@ -1,0 +1,158 @@
+"""Runs a layer's routed experts, each once for all its tokens, in the order that they arrive."""
+
+import functools
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+from transformers import PreTrainedModel
+from transformers.integrations.moe import ExpertsInterface
+
+from noria.modeling.roles import Bank
+from noria.modeling.runtime import Runtime
+from noria.modeling.weight import product_with_one
+
+NAME = "noria"
+_SHARED = ("shared_experts", "shared_expert", "shared_mlp")
+
+
+def route_experts(model: PreTrainedModel, banks: Sequence[Bank], runtime: Runtime) -> None:
+    for bank in banks:
+        module = model.get_submodule(bank.path)
+        parent = model.get_submodule(bank.path.rpartition(".")[0])
+        if hasattr(module, "has_gate"):  # transformers lets us compute these
+            ExpertsInterface.register(NAME, _experts_forward)
+            module.config._experts_implementation_internal = NAME  # type: ignore[union-attr]
+            vars(module)["_noria"] = runtime, bank, _SharedExpert.beside(parent)
+        elif isinstance(module, torch.nn.ModuleList | torch.nn.ModuleDict):
+            for name, router in parent.named_children():
+                if name in ("gate", "router"):
+                    router.register_forward_hook(functools.partial(_overhear, runtime, bank))
+        else:
+            holder = module if bank.packed else parent
+            holder.register_forward_pre_hook(functools.partial(_overhear, runtime, bank))
+
+
+def _overhear(
+    runtime: Runtime, bank: Bank, _: torch.nn.Module, inputs: Any, output: Any = ()
+) -> None:
+    """For models that loop over their experts themselves. A wrong guess only costs time."""
+    count, top_k = len(bank.experts), runtime.budget.model.routed_experts
+    tensors = [
+        t for t in tree_leaves((output, inputs)) if isinstance(t, torch.Tensor) and t.numel()
+    ]
+    indices = next((t for t in tensors if t.dtype in (torch.long, torch.int) and t.ndim > 1), None)
+    if indices is None and isinstance(output, torch.Tensor) and output.shape[-1] == count:
+        indices = output.topk(min(top_k, count)).indices  # a router that is one Linear
+    if indices is not None:
+        uses, tokens = Counter(indices.flatten().tolist()), indices.numel() // indices.shape[-1]
+    elif sizes := next((v for v in inputs if isinstance(v, list) and len(v) == count), None):
+        uses, tokens = Counter(dict(enumerate(sizes))), max(1, sum(sizes) // top_k)
+    else:
+        return
+    known = {bank.experts[e]: n for e, n in uses.items() if 0 <= e < count and n > 0}
+    runtime.route(known, tokens, in_any_order=False)
+
+
+def _experts_forward(
+    module: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+) -> torch.Tensor:
+    tokens, top_k = top_k_index.shape
+    if not top_k_weights.requires_grad:  # some models pad their routes with weights of zero
+        top_k_index = top_k_index.masked_fill(top_k_weights == 0, -1)
+    up, down = module.gate_up_proj if module.has_gate else module.up_proj, module.down_proj
+    routes: defaultdict[int, list[int]] = defaultdict(list)
+    for route, expert in enumerate(top_k_index.flatten().tolist()):
+        routes[expert].append(route)
+    order = sorted(expert for expert in routes if 0 <= expert < module.num_experts)
+    if not order:
+        return torch.zeros_like(hidden_states)
+    if "_noria" in vars(module):  # not so where the experts are too small to stream
+        runtime, bank, shared = module._noria
+        uses = {bank.experts[expert]: len(routes[expert]) for expert in order}
+        order = [e - bank.experts.start for e in runtime.route(uses, tokens, in_any_order=True)]
+        if shared:
+            shared.start(hidden_states)
+
+    up_bias = down_bias = None
+    if module.has_bias:
+        up_bias = module.gate_up_proj_bias if module.has_gate else module.up_proj_bias
+        down_bias = module.down_proj_bias
+    activate, linear = (
+        module._apply_gate if module.has_gate else module.act_fn,
+        not module.is_transposed,
+    )
+    places = torch.tensor([route for e in order for route in routes[e]]).to(hidden_states.device)
+    results, done = [], 0
+    for expert in order:
+        count = len(routes[expert])
+        alone = tokens == count == 1
+        x = hidden_states if alone else hidden_states[places[done : done + count] // top_k]
+        x = activate(product_with_one(x, up, up_bias, expert, linear))
+        results.append(product_with_one(x, down, down_bias, expert, linear))
+        done += count
+
+    # Summed in the router's order, so that what was cached changes no bit.
+    joined = torch.cat(results)
+    del results
+    out = joined.new_zeros(tokens * top_k, joined.shape[-1]).index_copy_(0, places, joined)
+    del joined
+    if module.has_post_expert_norm:
+        experts = top_k_index.flatten().clamp(0, module.num_experts - 1)
+        out = module._apply_post_expert_norm(out, experts)
+    weighted = out.view(tokens, top_k, -1) * top_k_weights.unsqueeze(-1)
+    return weighted.sum(dim=1).to(hidden_states.dtype)
+
+
+class _SharedExpert:
+    """Computes a shared expert while the routed ones load, and answers its later call from that.
+
+    It does so once it has seen the model call it after them, on the very same memory.
+    """
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._module = weakref.ref(module)
+        self._follows = False
+        self._input: torch.Tensor | None = None
+        self._output: torch.Tensor | None = None
+
+    @staticmethod
+    def beside(parent: torch.nn.Module) -> "_SharedExpert | None":
+        module = next((parent._modules[n] for n in _SHARED if parent._modules.get(n)), None)
+        if module is None:
+            return None
+        module.forward = shared = _SharedExpert(module)
+        parent.register_forward_pre_hook(shared._forget)
+        parent.register_forward_hook(shared._forget, always_call=True)
+        return shared
+
+    def start(self, x: torch.Tensor) -> None:
+        self._output = self._forward(x) if self._follows else None
+        self._input = x
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        early, output = self._input, self._output
+        self._forget()
+        x = args[0] if len(args) == 1 and not kwargs else None
+        self._follows = early is not None and isinstance(x, torch.Tensor) and _is_same(x, early)
+        if self._follows and x is not None and isinstance(output, torch.Tensor):
+            return output.reshape(*x.shape[:-1], -1)
+        return self._forward(*args, **kwargs)
+
+    def _forward(self, *args: Any, **kwargs: Any) -> Any:
+        module: Any = self._module()
+        return type(module).forward(module, *args, **kwargs)
+
+    def _forget(self, *_: Any) -> None:
+        self._input = self._output = None
+
+
+def _is_same(a: torch.Tensor, b: torch.Tensor) -> bool:
+    first, second = (
+        (id(t.untyped_storage()), t.storage_offset(), t.numel(), t.shape[-1], t.is_contiguous())
+        for t in (a, b)
+    )
+    return first == second and first[-1]

@@ -1,0 +1,148 @@
+"""Where a parameter's rows lie in the files, after transformers has stacked, joined or split it.
+
+A `Layout` answers to enough of a tensor's interface that transformers' own converters run on it.
+"""
+
+import bisect
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from noria.checkpoint.tensor import ITEM_BYTES, StoredTensor
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Anything but moving whole stored rows raises an error, as a missing method does."""
+
+    stored_shape: tuple[int, ...]  # with the stored rows along the last axis
+    runs: tuple[StoredTensor, ...]  # matrices, whose rows follow each other
+    swapped: bool = False  # the parameter has the last two axes the other way round
+
+    @staticmethod
+    def of(stored: StoredTensor) -> "Layout":
+        shape = stored.shape
+        swapped = len(shape) == 2 and stored.strides == (1, shape[0])  # as a .bin file may be
+        if len(shape) < 2 or not stored.numel or (stored.strides and not swapped):
+            raise NotImplementedError
+        shape = shape[::-1] if swapped else shape
+        flat = (math.prod(shape[:-1]), shape[-1])
+        run = (
+            stored
+            if flat == stored.shape and not swapped
+            else replace(stored, shape=flat, strides=None)
+        )
+        return Layout(shape, (run,), swapped)
+
+    @property
+    def shape(self) -> torch.Size:
+        *lead, rows, cols = self.stored_shape
+        return torch.Size((*lead, cols, rows) if self.swapped else self.stored_shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.stored_shape)
+
+    def like(self, dtype: torch.dtype) -> torch.Tensor:
+        """On the meta device, with strides over the stored rows."""
+        tensor = torch.empty(self.stored_shape, dtype=dtype, device="meta")
+        return tensor.mT if self.swapped else tensor
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return [0, *itertools.accumulate(run.shape[0] for run in self.runs)]
+
+    def rows(self, first: int, count: int) -> list[StoredTensor]:
+        runs, index = [], bisect.bisect_right(self._starts, first) - 1
+        while count:
+            run, skipped = self.runs[index], first - self._starts[index]
+            rows, cols = min(count, run.shape[0] - skipped), run.shape[1]
+            offset = run.offset + skipped * cols * ITEM_BYTES[run.dtype]
+            whole = rows == run.shape[0]
+            runs.append(run if whole else StoredTensor(run.file, offset, run.dtype, (rows, cols)))
+            first, count, index = first + rows, count - rows, index + 1
+        return runs
+
+    def _axis(self, dim: int) -> int:
+        """The stored axis, which must not be the one along the rows."""
+        axis = dim % self.ndim
+        if self.swapped and axis >= self.ndim - 2:
+            axis = 2 * self.ndim - 3 - axis
+        if axis == self.ndim - 1:
+            raise NotImplementedError
+        return axis
+
+    def _slab(self, axis: int, outer: int, start: int, length: int) -> list[StoredTensor]:
+        inner = math.prod(self.stored_shape[axis + 1 : -1])
+        return self.rows((outer * self.stored_shape[axis] + start) * inner, length * inner)
+
+    def _resized(self, axis: int, length: int) -> tuple[int, ...]:
+        return *self.stored_shape[:axis], length, *self.stored_shape[axis + 1 :]
+
+    def narrow(self, dim: int, start: int, length: int) -> "Layout":
+        axis = self._axis(dim)
+        slabs = range(math.prod(self.stored_shape[:axis]))
+        runs = tuple(run for outer in slabs for run in self._slab(axis, outer, start, length))
+        return Layout(self._resized(axis, length), runs, self.swapped)
+
+    def split(self, sizes: int | Sequence[int], dim: int = 0) -> list["Layout"]:
+        total = self.shape[dim]
+        if isinstance(sizes, int):
+            sizes = [min(sizes, total - start) for start in range(0, total, sizes)]
+        if sum(sizes) != total:
+            raise NotImplementedError
+        starts = itertools.accumulate(sizes, initial=0)
+        return [self.narrow(dim, start, size) for start, size in zip(starts, sizes, strict=False)]
+
+    def chunk(self, chunks: int, dim: int = 0) -> list["Layout"]:
+        return self.split(-(-self.shape[dim] // chunks), dim)
+
+    def __getitem__(self, rows: slice) -> "Layout":
+        start, stop, step = rows.indices(self.shape[0])
+        if step != 1 or stop <= start:
+            raise NotImplementedError
+        return self.narrow(0, start, stop - start)
+
+    def transpose(self, dim0: int, dim1: int) -> "Layout":
+        if {dim0 % self.ndim, dim1 % self.ndim} != {self.ndim - 2, self.ndim - 1}:
+            raise NotImplementedError
+        return replace(self, swapped=not self.swapped)
+
+    def contiguous(self) -> "Layout":
+        return self
+
+    def to(self, dtype: torch.dtype) -> "Layout":
+        """Rows are converted as they are used."""
+        return self
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        joins = {torch.cat: _cat, torch.stack: _stack}
+        return (joins.get(func) or getattr(cls, func.__name__))(*args, **kwargs or {})
+
+
+def _cat(layouts: Sequence[Layout], dim: int = 0) -> Layout:
+    first, axis = layouts[0], layouts[0]._axis(dim)
+    if len({(each._resized(axis, 0), each.swapped, each.runs[0].dtype) for each in layouts}) > 1:
+        raise NotImplementedError
+    runs = tuple(
+        run
+        for outer in range(math.prod(first.stored_shape[:axis]))
+        for each in layouts
+        for run in each._slab(axis, outer, 0, each.stored_shape[axis])
+    )
+    length = sum(each.stored_shape[axis] for each in layouts)
+    return Layout(first._resized(axis, length), runs, first.swapped)
+
+
+def _stack(layouts: Sequence[Layout], dim: int = 0) -> Layout:
+    first = layouts[0]
+    if dim or len({(each.stored_shape, each.swapped, each.runs[0].dtype) for each in layouts}) > 1:
+        raise NotImplementedError
+    runs = tuple(run for each in layouts for run in each.runs)
+    return Layout((len(layouts), *first.stored_shape), runs, first.swapped)

@@ -1,0 +1,63 @@
+"""The stored matrices behind one parameter, and how a view of it lies over their rows."""
+
+import bisect
+import itertools
+from typing import NamedTuple
+
+import torch
+
+from noria.kernels.product import Operand
+from noria.planning.tiles import Part, Tiling
+
+
+class Stack:
+    """Consecutive matrices of a tiling, with the rows of each after those of the last."""
+
+    def __init__(self, name: str, tiling: Tiling, matrices: range) -> None:
+        stored = tiling.matrices[matrices.start : matrices.stop]
+        self.name, self.matrices, self.cols = name, matrices, stored[0].cols
+        self.dtype: torch.dtype = getattr(torch, stored[0].dtype)
+        self.is_routed = stored[0].expert >= 0
+        self._stored = stored
+        self._starts = [0, *itertools.accumulate(matrix.rows for matrix in stored)]
+        self.rows = self._starts[-1]
+
+    def locate(self, row: int) -> tuple[int, int]:
+        """The matrix that has a row, and the row's number there."""
+        index = bisect.bisect_right(self._starts, row) - 1
+        return self.matrices[index], row - self._starts[index]
+
+    def expert_at(self, row: int) -> int:
+        return self._stored[self.locate(row)[0] - self.matrices.start].expert
+
+    def parts(self, first_row: int, rows: int) -> list[Part]:
+        parts, done = [], 0
+        while done < rows:
+            matrix, first = self.locate(first_row + done)
+            count = min(rows - done, self._stored[matrix - self.matrices.start].rows - first)
+            parts.append(Part(matrix, first, count, done))
+            done += count
+        return parts
+
+
+class Rows(NamedTuple):
+    """A view that is a run of whole stored rows or its transpose, or a batch of such runs."""
+
+    first: int
+    step: int  # from one of the batch to the next
+    for_linear: Operand  # the product x @ view.T
+    for_mm: Operand  # the product x @ view
+
+
+def rows_of(stack: Stack, like: torch.Tensor) -> Rows | None:
+    first, within = divmod(int(like.storage_offset()), stack.cols)
+    if like.ndim not in (2, 3) or within or not like.numel():
+        return None
+    step, within = divmod(like.stride(0), stack.cols) if like.ndim == 3 else (0, 0)
+    shape, strides = like.shape[-2:], like.stride()[-2:]
+    for way, transposed in ((1, False), (-1, True)):
+        rows, cols = shape[::way]
+        if not within and cols == stack.cols and strides[::way] == (cols, 1):
+            operand = Operand(rows, cols, stack.dtype, transposed)
+            return Rows(first, step, operand, operand._replace(summed=not transposed))
+    return None

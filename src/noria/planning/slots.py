@@ -1,0 +1,93 @@
+"""Which experts' tiles a cache keeps: those used most often of late.
+
+LRU gets no hits once a cache is smaller than one token's experts, since each is evicted just before
+its turn comes round. Here a tile that was read for one use is the first to go.
+"""
+
+import heapq
+import math
+from collections.abc import Callable, Container, Mapping
+
+from noria.planning.tiles import Tiling
+
+HALF_LIFE_PASSES = 32
+# A pass counts as no more tokens than this, so that one prompt cannot outweigh the rest.
+MOST_TOKENS = 4
+
+
+class Popularity:
+    """Uses of each expert, fading with age. As logarithms, which only grow and never overflow."""
+
+    def __init__(self, tiling: Tiling) -> None:
+        self._tiling = tiling
+        self._scores = [-math.inf] * len(tiling.expert_matrices)
+        self._now = 0.0
+
+    def next_pass(self) -> None:
+        self._now += 1 / HALF_LIFE_PASSES
+
+    def add(self, uses: Mapping[int, int], tokens: int) -> None:
+        """`uses` has how many of a pass's `tokens` went to each expert."""
+        weight = min(1, MOST_TOKENS / tokens)
+        for expert, count in uses.items():
+            earlier = 2 ** (self._scores[expert] - self._now)
+            self._scores[expert] = self._now + math.log2(earlier + count * weight)
+
+    def of_tile(self, tile: int) -> float:
+        return self._scores[self._tiling.matrices[self._tiling.matrix[tile]].expert]
+
+
+class Slots:
+    """Numbered places for tiles. After an interruption, `rebuild` the rest from `held`."""
+
+    def __init__(self, popularity: Popularity) -> None:
+        self.count = 0
+        self.held: dict[int, int] = {}  # each tile's slot
+        self._score = popularity.of_tile
+        self.rebuild()
+
+    def rebuild(self) -> None:
+        """Slots that were claimed and not filled become free."""
+        self._free = sorted(set(range(self.count)) - set(self.held.values()), reverse=True)
+        self._heap = sorted((self._score(tile), tile) for tile in self.held)
+
+    def claim(self, keep: Container[int]) -> int | None:
+        """A free slot, or that of the least popular tile outside `keep`."""
+        if self._free:
+            return self._free.pop()
+        slot, passed = None, []
+        while self._heap and slot is None:
+            score, tile = heapq.heappop(self._heap)
+            if tile not in self.held:
+                continue
+            if tile in keep:
+                passed.append(tile)
+            elif score < self._score(tile):
+                heapq.heappush(self._heap, (self._score(tile), tile))
+            else:
+                slot = self.held.pop(tile)
+        for tile in passed:
+            heapq.heappush(self._heap, (self._score(tile), tile))
+        return slot
+
+    def fill(self, tile: int, slot: int) -> None:
+        self.held[tile] = slot
+        heapq.heappush(self._heap, (self._score(tile), tile))
+        if len(self._heap) > 2 * self.count:  # dropped tiles leave their entries behind
+            self._heap = sorted((self._score(tile), tile) for tile in self.held)
+
+    def drop(self, tile: int) -> None:
+        if tile in self.held:
+            self._free.append(self.held.pop(tile))
+
+    def resize(self, count: int, move: Callable[[int, int, int], None]) -> None:
+        """Keeps the most popular. `move(tile, from, to)` brings one into the slots that remain."""
+        for tile in sorted(self.held, key=self._score, reverse=True)[count:]:
+            del self.held[tile]
+        free = sorted(set(range(count)) - set(self.held.values()), reverse=True)
+        for tile in [tile for tile, slot in self.held.items() if slot >= count]:
+            slot = free.pop()
+            move(tile, self.held.pop(tile), slot)
+            self.held[tile] = slot
+        self.count = count
+        self.rebuild()

@@ -1,0 +1,199 @@
+"""One door to a model's weights, whether dense or routed, and for the CPU or a device."""
+
+import os
+import threading
+import time
+from array import array
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import torch
+
+from noria.kernels.choice import Kernels
+from noria.kernels.product import Operand, Pieces, Run, as_tensors, assemble
+from noria.planning.budget import LEAST_SLOTS, Budget, Placement, holds_all
+from noria.planning.device import DeviceBudget
+from noria.planning.tiles import Part
+from noria.streaming.accelerator import Accelerator
+from noria.streaming.device_experts import DeviceExperts
+from noria.streaming.device_stage import DeviceStage
+from noria.streaming.expert_cache import ExpertCache
+from noria.streaming.readers import on_reader_thread
+from noria.streaming.store import TileStore
+from noria.streaming.trace import Trace
+
+
+class Supply:
+    """Owns the tiers, and closes them. One thread at a time may use it."""
+
+    def __init__(
+        self,
+        folder: Path,
+        budget: Budget,
+        device: Accelerator | None,
+        kernels: Kernels,
+        prefetch: bool,
+        trace: Trace | None,
+    ) -> None:
+        self.tiling, self.kernels = budget.host_tiling, kernels
+        self.placement = Placement(0, 0)
+        self.stage: DeviceStage | None = None
+        self.experts: ExpertCache | None = None
+        self.device_experts: DeviceExperts | None = None
+        self._routed: Mapping[int, int] = {}  # in the layer at work
+        self._trace, self._process = trace, os.getpid()
+        room = budget.total - budget.fixed
+        self.store = TileStore(folder, self.tiling, room, prefetch, trace)
+        try:
+            if self.tiling.routed_tiles:
+                room += LEAST_SLOTS * self.tiling.slot_bytes
+                self.experts = ExpertCache(self.tiling, self.store.files, room, trace)
+            if device and isinstance(budget, DeviceBudget):
+                ring_bytes = budget.device_ring_bytes
+                self.stage = DeviceStage(self.store, device, budget.blocks, ring_bytes, trace)
+                if self.experts:
+                    self.device_experts = DeviceExperts(self.experts, device, self.stage.uplink)
+        except BaseException:
+            self.close()
+            raise
+        self._dense = self.stage or self.store
+        self.schedule = self._dense.schedule
+
+    @property
+    def bytes_read(self) -> int:
+        return self.store.bytes_read + (self.experts.readers.bytes_read if self.experts else 0)
+
+    @property
+    def stall_seconds(self) -> float:
+        experts = self.experts.readers.stall_seconds if self.experts else 0
+        return self.store.stall_seconds + experts
+
+    def place(self, placement: Placement) -> None:
+        """Whatever shrinks does so before anything grows."""
+        if placement == self.placement:
+            return
+        old, self.placement = self.placement, Placement(-1, 0)  # until it is all done
+        self._resize_caches(*map(min, old[3:], placement[3:]))
+        self._dense.place(placement)
+        self._resize_caches(*placement[3:])
+        self.placement = placement
+        if self.experts:
+            self.experts.keep_cached = self.store.fits
+
+    def _resize_caches(self, host: int, device: int) -> None:
+        if self.stage and self.experts and self.device_experts:
+            self.device_experts.resize(device)
+            self.stage.uplink.settle()
+            end = self.experts.slot_address(self.experts.slots.count)
+            self.stage.uplink.unpin(self.experts.slot_address(host), end)
+        if self.experts:
+            self.experts.resize(host)
+
+    def begin_pass(self, kind: str) -> None:
+        self._dense.begin_pass(kind)
+        if self.experts:
+            self.experts.popularity.next_pass()
+
+    def end_pass(self, kind: str | None) -> None:
+        self._dense.end_pass(kind)
+
+    def load_if_it_fits(self) -> None:
+        """Otherwise tiles are read when a pass reaches them, behind its compute."""
+        if holds_all(self.tiling, self.placement):
+            self._dense.load_resident()
+            if self.experts and not self.stage:
+                self.experts.load_all()
+
+    def route(self, uses: Mapping[int, int], tokens: int, in_any_order: bool) -> list[int]:
+        """Starts reading a layer's experts, given how many of its `tokens` each one takes.
+
+        Returns the order to use them in: the cached ones, then the rest as the files have them.
+        """
+        assert self.experts
+        tiling, cache = self.tiling, self.device_experts or self.experts
+        tiles = {expert: tiling.tiles_of_expert(expert) for expert in uses}
+
+        def turn(expert: int) -> tuple[bool, str, int]:
+            first = tiling.matrices[tiling.expert_matrices[expert][0]]
+            return not all(t in cache.slots.held for t in tiles[expert]), first.file, first.offset
+
+        order = sorted(uses, key=turn if in_any_order else None)
+        self.experts.popularity.add(uses, tokens)
+        cache.expect([tile for expert in order for tile in tiles[expert]])
+        self._routed = uses
+        return order
+
+    def multiply(
+        self, x: torch.Tensor, parts: Sequence[Part], operand: Operand, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        if self.stage:
+            return self.stage.device.multiply(x, operand, bias, self._runs(self.stage, parts))
+        return self.kernels.multiply(x.contiguous(), operand, bias, self._pieces(parts))
+
+    def fill(self, out: torch.Tensor, parts: Sequence[Part], scheduled: bool) -> None:
+        """Copies rows into `out`. If `scheduled`, the next pass prefetches them."""
+        if self.stage:
+            self.stage.device.assemble(out, self._runs(self.stage, parts))
+        elif scheduled:
+            operand = Operand(len(out), out.shape[1], out.dtype, False)
+            assemble(out, as_tensors(self._pieces(parts), operand))
+        else:
+            for matrix, first, rows, row in parts:
+                self.store.copy_rows(matrix, first, rows, out[row:].data_ptr())
+
+    def _is_routed(self, parts: Sequence[Part]) -> bool:
+        """An expert that no router announced is read whole, now."""
+        expert = self.tiling.matrices[parts[0].matrix].expert
+        if expert >= 0 and expert not in self._routed:
+            self.route({expert: 1}, 1, in_any_order=False)
+        return expert >= 0
+
+    def _pieces(self, parts: Sequence[Part]) -> Iterable[Pieces]:
+        if self.experts and self._is_routed(parts):
+            batches = self.experts.pieces(parts)
+            return self._traced(parts, batches) if self._trace else batches
+        return self.store.pieces(*parts[0][:3]) if len(parts) == 1 else self._joined(parts)
+
+    def _joined(self, parts: Sequence[Part]) -> Iterator[Pieces]:
+        for matrix, first, rows, row in parts:
+            for batch in self.store.pieces(matrix, first, rows):
+                shifted = array("q", batch)
+                shifted[1::3] = array("q", (start + row for start in batch[1::3]))
+                yield shifted
+
+    def _traced(self, parts: Sequence[Part], batches: Iterable[Pieces]) -> Iterator[Pieces]:
+        assert self._trace
+        for batch in batches:
+            start = time.perf_counter()
+            yield batch
+            name = self.tiling.matrices[parts[0].matrix].name
+            self._trace.span("compute", name, start, tiles=len(batch) // 3)
+
+    def _runs(self, stage: DeviceStage, parts: Sequence[Part]) -> Iterable[Run]:
+        if self.device_experts and self._is_routed(parts):
+            return self.device_experts.runs(parts)
+        if len(parts) == 1:
+            return stage.runs(*parts[0][:3])
+        return ((part.row + row, run) for part in parts for row, run in stage.runs(*part[:3]))
+
+    @property
+    def inherited(self) -> bool:
+        """In a forked child, which has neither the readers nor the memory."""
+        return os.getpid() != self._process
+
+    def close(self) -> None:
+        if self.inherited:
+            return
+        if on_reader_thread():  # the garbage collector may run on any thread
+            threading.Thread(target=self.close, daemon=True).start()
+            return
+        self.placement = Placement(0, 0)
+        try:
+            if self.device_experts:
+                self.device_experts.close()
+            if self.stage:
+                self.stage.close()
+        finally:
+            if self.experts:
+                self.experts.close()
+            self.store.close()
