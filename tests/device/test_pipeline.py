@@ -192,7 +192,7 @@ def test_experts_are_cached_in_both_tiers(mixtral, host, card):
     assert supply.stage.device.unpinned_copies == 0
     if host and card:  # only the last two layers' arrivals may still be in both
         in_ram, on_card = supply.experts.slots.held, supply.device_experts.slots.held
-        assert len(in_ram) > 20 < len(on_card) and len(in_ram.keys() & on_card.keys()) <= 24
+        assert min(len(in_ram), len(on_card)) >= 16 and len(in_ram.keys() & on_card.keys()) <= 12
     if card == 2:
         assert noria.stats(model).bytes_copied == before.bytes_copied
 

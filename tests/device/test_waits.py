@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import noria
-from tests.checkpoints import in_memory, token_ids
+from tests.checkpoints import in_memory, token_ids, write_checkpoint
 from tests.simulated import SimulatedDevice, on_device
 
 FOLDER = Path(noria.__file__).parent / "streaming"
@@ -47,13 +47,16 @@ def is_right(folder, reference, host, card, device):
 
 
 def experts_are_right(folder, reference, host, card, device):
-    ids = token_ids(6)
-    logits = on_device(folder, host / 10, card / 10, device=device)(ids).logits
+    """With so few slots that one product uses each of them several times."""
+    ids = token_ids(2)
+    logits = on_device(folder, host / 50, card / 50, device=device)(ids).logits
     return torch.allclose(logits, reference(ids).logits, atol=1e-4)
 
 
-@pytest.fixture
-def checks(llama, reference, mixtral):
+@pytest.fixture(scope="module")
+def checks(llama, reference, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("experts")
+    mixtral = write_checkpoint(folder, "mixtral", num_local_experts=4, num_hidden_layers=1)
     return {
         "dense": functools.partial(is_right, llama, reference),
         "routed": functools.partial(experts_are_right, mixtral, in_memory(mixtral)),

@@ -144,7 +144,7 @@ def _answer(
         check_prompt(model, prompt)
         stream = TextStream(model.tokenizer, prompt)
         torch.seed() if seed is None else torch.manual_seed(seed)
-        passes = 1 if images else math.ceil(len(prompt) / prefill_chunk(model, len(prompt)))
+        passes = 2 if images else math.ceil(len(prompt) / prefill_chunk(model, len(prompt)))
         with Progress(runtime, "reading the prompt", passes) as progress:
 
             def on_token(token: int) -> None:

@@ -130,7 +130,7 @@ def _attach_weights(blueprint: Blueprint, runtime: Runtime) -> None:
 
     # Names that are stored apart must not be tied again by whoever calls tie_weights.
     tensor = model.get_parameter_or_buffer
-    for target, origin in list(model.all_tied_weights_keys.items()):
+    for target, origin in list(getattr(model, "all_tied_weights_keys", {}).items()):
         if tensor(target) is not tensor(origin):
             del model.all_tied_weights_keys[target]
 

@@ -15,6 +15,9 @@ from noria.errors import NoriaError
 from noria.modeling.runtime import Runtime
 from noria.modeling.shape import context_limit, count_patches
 from noria.planning.footprint import PassShape
+from noria.streaming.schedule import ENCODING
+
+_PIXELS = "pixel_values", "pixel_values_images", "pixel_values_videos"
 
 
 def watch_passes(model: PreTrainedModel, runtime: Runtime) -> None:
@@ -22,7 +25,10 @@ def watch_passes(model: PreTrainedModel, runtime: Runtime) -> None:
     tokens = model.get_input_embeddings()
     for name, module in model.named_modules():
         if isinstance(module, PreTrainedModel) and tokens in module.modules():
-            module.forward = _Forward(module, name, runtime)
+            # generate encodes images before its first pass.
+            for method in ("forward", "get_image_features", "get_video_features"):
+                if hasattr(module, method):
+                    vars(module)[method] = _Pass(module, method, name, runtime)
     if not hasattr(model, "_reorder_cache"):
         vars(model)["_reorder_cache"] = functools.partial(_reorder_cache, runtime)
 
@@ -38,35 +44,38 @@ def _reorder_cache(runtime: Runtime, cache: Cache, beams: torch.LongTensor) -> C
     return cache
 
 
-class _Forward:
-    def __init__(self, module: PreTrainedModel, kind: str, runtime: Runtime) -> None:
+class _Pass:
+    """Stands in for a method of a module."""
+
+    def __init__(self, module: PreTrainedModel, method: str, kind: str, runtime: Runtime) -> None:
         # Weakly, so that dropping the model frees its memory at once, not at the next collection.
         self._module = weakref.ref(module)
         self._kind, self._runtime = kind, runtime
         self._limit = context_limit(module)
-        self.__signature__ = inspect.signature(module.forward)  # generate reads it
-        self.__name__ = "forward"
+        self.__signature__ = inspect.signature(getattr(module, method))  # generate reads it
+        self.__name__ = method
         self._names = list(self.__signature__.parameters)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module, runtime = self._module(), self._runtime
         if module is None:
             raise NoriaError("The model is gone. Keep a reference to it, not only to its forward.")
-        forward = type(module).forward
+        method = getattr(type(module), self.__name__)
         runtime.check_usable()
         with runtime.lock:
             if runtime.in_pass:
-                return forward(module, *args, **kwargs)
+                return method(module, *args, **kwargs)
             runtime.check_usable()  # it may have been closed while this call waited
             call = dict(zip(self._names, args, strict=False)) | kwargs
             cache = _cache_in(call)
-            shape = self._shape(module, call, cache)
-            out = runtime.run_pass(
-                self._kind + " with images" * bool(shape.images),
-                shape,
-                cache,
-                lambda: forward(module, *args, **kwargs),
-            )
+            pixels = next((call[name] for name in _PIXELS if call.get(name) is not None), None)
+            images, patches = count_patches(module, pixels)
+            if self.__name__ == "forward":
+                shape = self._shape(module, call, cache)._replace(images=images, patches=patches)
+                kind = self._kind + " with images" * bool(images)
+            else:
+                shape, kind = PassShape(1, 2, 2, 0, False, images=images, patches=patches), ENCODING
+            out = runtime.run_pass(kind, shape, cache, lambda: method(module, *args, **kwargs))
             if (cache := _cache_in(out) if cache is None else cache) is not None:
                 runtime.count_cache(cache, shape)
             return out
@@ -97,13 +106,11 @@ class _Forward:
         mask, positions = call.get("attention_mask"), call.get("position_ids")
         if isinstance(mask, torch.Tensor) and mask.ndim == 2:
             masked = not mask.all()
+            context = max(context, mask.shape[1])  # an older class's cache may not say its length
         else:  # positions that start again mark packed sequences
             masked = mask is not None or (
                 positions is not None and bool((positions.diff() != 1).any())
             )
-        given = (call.get(name) for name in ("pixel_values", "pixel_values_videos"))
-        pixels = next((value for value in given if isinstance(value, torch.Tensor)), None)
-        images, patches = (0, 0) if pixels is None else count_patches(module, pixels)
         return PassShape(
             batch,
             tokens,
@@ -117,8 +124,6 @@ class _Forward:
             attentions=wanted("output_attentions"),
             gradients=torch.is_grad_enabled()
             and (inputs.requires_grad or any(p.requires_grad for p in module.parameters())),
-            images=images,
-            patches=patches,
         )
 
     def _check_length(self, call: dict[str, Any], tokens: int, context: int) -> None:

@@ -121,6 +121,8 @@ class Runtime:
     def _describe(self, shape: PassShape, cache: object) -> str:
         rows = f"{shape.batch} rows of " if shape.batch > 1 else ""
         text = f"a pass over {rows}{shape.tokens} tokens at a context of {shape.context}"
+        if shape.images:
+            text = f"a pass over {shape.images} images or crops, of {shape.patches} patches each"
         if others := self._other_caches(cache):
             text += (
                 f", beside {format_size(others)} of KV caches that earlier outputs still hold "

@@ -109,8 +109,13 @@ def _tower_shape(model: PreTrainedModel, dtype: torch.dtype) -> ModelShape | Non
     )
 
 
-def count_patches(model: PreTrainedModel, pixels: torch.Tensor) -> tuple[int, int]:
+def count_patches(model: PreTrainedModel, pixels: object) -> tuple[int, int]:
     """The images, and the patches in each. Some processors have cut them into patches already."""
+    if isinstance(pixels, list | tuple):
+        counts = [count_patches(model, image) for image in pixels]
+        return sum(n for n, _ in counts), max((patches for _, patches in counts), default=0)
+    if not isinstance(pixels, torch.Tensor):
+        return 0, 0
     side = _number(getattr(model.config, "vision_config", None), "patch_size") or 14
     if pixels.ndim >= 4 and pixels.shape[-3] == 3:
         return pixels.shape[:-3].numel(), max(1, pixels.shape[-2:].numel() // side**2)

@@ -2,6 +2,8 @@
 
 from noria.planning.tiles import Tiling
 
+ENCODING = "images"  # the kind of pass that runs a tower alone
+
 
 class Schedule:
     """A guess, from the last pass of the same kind. A wrong one costs time and nothing else."""
@@ -10,7 +12,8 @@ class Schedule:
         self._first_tile = tiling.first_tile
         self._matrix_of = tiling.matrix
         self._default = [i for i, matrix in enumerate(tiling.matrices) if matrix.scanned]
-        self._recorded: dict[str, list[int]] = {}
+        towers = [not (m.scanned or m.table or m.expert >= 0) for m in tiling.matrices]
+        self._recorded = {ENCODING: [i for i, is_tower in enumerate(towers) if is_tower]}
         self._order = self._default
         self._used: list[int] | None = None  # by the pass under way
         self.rewind()

@@ -1,0 +1,51 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from noria.generation.answer import answer
+from noria.modeling.loader import runtime_of
+from noria.streaming.expert_cache import ExpertCache
+from tests.checkpoints import streamed, token_ids
+from tests.modeling import older_class
+
+
+@pytest.fixture(params=[False, True], ids=["a router that gives indices", "one that gives logits"])
+def pair(request, tmp_path, monkeypatch):
+    """The model streamed from its checkpoint, and the same class built in memory."""
+    monkeypatch.setattr(
+        "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "code")
+    )
+    config = older_class.OlderConfig(linear_router=request.param)
+    config._attn_implementation = config.text_config._attn_implementation = "eager"
+    torch.manual_seed(0)
+    reference = older_class.OlderModel(config).requires_grad_(False)
+    folder = tmp_path / "older"
+    folder.mkdir()
+    save_file(reference.state_dict(), folder / "model.safetensors")
+    shutil.copy(older_class.__file__, folder)
+    classes = {
+        "AutoConfig": "older_class.OlderConfig",
+        "AutoModelForCausalLM": "older_class.OlderModel",
+    }
+    settings = {"model_type": "older", "auto_map": classes, "linear_router": request.param}
+    (folder / "config.json").write_text(json.dumps(settings))
+    return streamed(folder, 0.5, trust_remote_code=True), reference
+
+
+def test_an_older_class_generates_what_it_computes_without_a_cache(pair):
+    (model, reference), ids = pair, token_ids(6)
+    out = model.generate(ids, max_new_tokens=5, output_logits=True, return_dict_in_generate=True)
+    expected = reference(out.sequences[:, :-1]).logits[:, 5:]
+    torch.testing.assert_close(torch.stack(out.logits, dim=1), expected, atol=1e-4, rtol=0)
+    assert answer(model, ids[0].tolist(), 5, 0).token_ids == expected[0].argmax(-1).tolist()
+
+
+def test_with_a_module_per_expert_only_the_routed_are_read_and_all_at_once(pair, monkeypatch):
+    model, bursts, expect = pair[0], [], ExpertCache.expect
+    monkeypatch.setattr(ExpertCache, "expect", lambda c, ts: (bursts.append(ts), expect(c, ts)))
+    model(token_ids(1))
+    assert [len(tiles) for tiles in bursts if tiles] == [2 * 3] * 2
+    assert len(runtime_of(model).supply.experts.slots.held) == 12
