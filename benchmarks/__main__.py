@@ -6,6 +6,7 @@ from pathlib import Path
 
 from benchmarks import (
     ablation,
+    architectures,
     curve,
     experts,
     fits,
@@ -18,7 +19,7 @@ from benchmarks import (
     simulated,
 )
 
-MODULES = reference, fits, least, peak, ablation, curve, experts, moe, simulated, gpu
+MODULES = reference, fits, least, peak, ablation, curve, experts, moe, simulated, gpu, architectures
 TABLES = {module.__name__.split(".")[1]: module for module in MODULES}
 
 parser = argparse.ArgumentParser(

@@ -10,7 +10,7 @@ from benchmarks.report import GIB, summary, table
 
 # Shapes, RAM and device memory in GiB, and tokens to time.
 CASES = {
-    "Disk, RAM and VRAM": ("8b", 4, 4, 3),
+    "Disk, RAM and VRAM": ("8b", 4, 3, 3),
     "RAM and VRAM": ("1.7b", 5, 2, 8),
     "All in VRAM": ("1.7b", 1, 5, 32),
 }
@@ -55,8 +55,8 @@ def _noria(folder, device, ram, vram, tokens):
 
     machine.evict(folder)
     memory = (ram + vram * device.card.unified) * GIB
-    model = noria.load(folder, memory=memory, device=device, device_memory=vram * GIB)
     plan = noria.plan(folder, memory=memory, device=device, device_memory=vram * GIB)
+    model = noria.load(folder, memory=memory, device=device, device_memory=vram * GIB)
     result = _decode(model, device, tokens)
     noria.close(model)
     read = plan.streamed_bytes_per_token
@@ -71,7 +71,7 @@ def _peer(folder, device, ram, vram, tokens, work):
     from transformers import AutoModelForCausalLM
 
     machine.evict(folder)
-    card = device.device.type if device.card.unified else device.device.index
+    card = "mps" if device.device.type == "mps" else device.device.index
     limits = {card: vram * GIB - device.card.context_bytes, "cpu": ram * GIB}
     model = AutoModelForCausalLM.from_pretrained(
         folder, device_map="auto", max_memory=limits, offload_folder=work / "offload"
@@ -99,10 +99,10 @@ def _decode(model, device, tokens):
 
 
 def _used(device):
-    """As the driver counts it, with the context, so the card must be otherwise idle."""
+    """On CUDA as the driver counts it, with the context, so the card must be otherwise idle."""
     import torch
 
-    if device.card.unified:
+    if device.device.type != "cuda" or device.card.unified:
         return device.reserved()
     free, total = torch.accelerator.get_memory_info(device.device)
     return total - free

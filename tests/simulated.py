@@ -205,7 +205,7 @@ class SimulatedDevice(Accelerator):
         return True
 
     def unpin(self, address):
-        del self.pinned[address]
+        self.pinned.pop(address, None)
 
     def available(self):
         return self.capacity
@@ -242,10 +242,9 @@ def budgets(folder, device, host_share, device_share, dtype=None):
     budget = make_budget(draw_blueprint(Folder(folder, "test"), options), options, device)
     needs, span = budget.short_needs(), span_of(budget.tiling)
     ring = 2 * budget.tiling.largest_span
-    return {
-        "memory": budget.fixed + ring + int(host_share * span),
-        "device_memory": budget.device_fixed + needs + ring + int(device_share * span),
-    }
+    card = budget.device_fixed + needs + ring + int(device_share * span)
+    host = budget.fixed + ring + int(host_share * span)
+    return {"memory": host + card * device.card.unified, "device_memory": card}
 
 
 def on_device(folder, host_share=0.4, device_share=0.4, dtype=None, device=None, **settings):

@@ -5,6 +5,7 @@ import ctypes
 import io
 import mmap
 import os
+import platform
 import sys
 import threading
 from pathlib import Path
@@ -152,6 +153,12 @@ def process_memory() -> int:
 def available_memory() -> int:
     """What this process can still take without swapping or meeting a container's limit."""
     return min([int(psutil.virtual_memory().available), *cgroup_headroom()])
+
+
+def pinnable_memory() -> int:
+    """Windows lets a GPU use half of RAM, under WSL too, and its driver needs some of that."""
+    is_windows = sys.platform == "win32" or "microsoft" in platform.release().lower()
+    return int(psutil.virtual_memory().total * (0.4 if is_windows else 1))
 
 
 def cgroup_headroom(root: Path = Path("/")) -> list[int]:

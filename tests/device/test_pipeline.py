@@ -231,6 +231,21 @@ def test_if_pinning_fails_it_says_so_once_and_goes_on(llama, reference, limit):
     assert len(caught) == 1 and runtime_of(model).stage.device.unpinned_copies
 
 
+def test_ctrl_c_just_after_pinning_leaves_nothing_pinned(llama, monkeypatch):
+    model = on_device(llama, 0.6, 0.1)
+    device = runtime_of(model).stage.device
+
+    def pin(address, nbytes):
+        SimulatedDevice.pin(device, address, nbytes)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(device, "pin", pin)
+    with pytest.raises(KeyboardInterrupt):
+        model(token_ids())
+    noria.close(model)
+    assert not device.pinned
+
+
 def test_out_of_device_memory_names_the_option_and_the_model_survives(llama, reference):
     model = on_device(llama, 0.3, 1.2)
     device = runtime_of(model).stage.device
@@ -244,7 +259,7 @@ def test_out_of_device_memory_names_the_option_and_the_model_survives(llama, ref
 
 def test_unified_memory_is_one_pool(llama, reference):
     device = SimulatedDevice(unified=True)
-    memory = sum(budgets(llama, device, 0, 0.6).values())
+    memory = budgets(llama, device, 0, 0.6)["memory"]
     model = noria.load(llama, device=device, memory=memory)
     assert_same_logits(model, reference)
     runtime = runtime_of(model)

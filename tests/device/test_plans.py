@@ -109,6 +109,28 @@ def test_auto_is_the_cpu_here_and_says_that_a_device_budget_is_unused(llama, mon
         assert noria.load(llama, device_memory="4GiB").device.type == "cpu"
 
 
+def test_auto_takes_a_card_unless_it_is_too_full(llama, monkeypatch):
+    monkeypatch.delenv("NORIA_DEVICE")
+    monkeypatch.setattr(
+        "noria.modeling.loader.open_device", lambda _: SimulatedDevice(capacity=free)
+    )
+    free = 2**30
+    assert noria.stats(noria.load(llama)).device_resident_bytes > 0
+    free = 2**20
+    with pytest.warns(UserWarning, match="will use the CPU"):
+        assert noria.stats(noria.load(llama)).device_memory == 0
+
+
+def test_the_allocator_is_watched_only_in_passes_where_a_large_cache_moves():
+    budget = budget_of(8 * GIB, 6 * GIB)
+    watched = [
+        context
+        for context in range(4500, 5500)
+        if budget.may_outgrow(PassShape(1, 1, context), 2**26, 0)
+    ]
+    assert 5121 in watched and len(watched) <= 66  # 2 KiB a token crosses 10 MiB there
+
+
 def test_a_budget_above_what_the_card_has_free_is_lowered(llama):
     with pytest.warns(UserWarning, match="only 64.0 MiB free"):
         model = noria.load(llama, device=SimulatedDevice(capacity=2**26), device_memory="4GiB")

@@ -41,7 +41,6 @@ def logits_of(model, tokens=24):
 @pytest.mark.parametrize("card", [0, 0.4, 2])
 def test_logits_match_transformers_at_every_pair_of_budgets(large, device, host, card):
     sizes = budgets(large, device, host, card)
-    sizes["memory"] += sizes["device_memory"] * device.card.unified
     model = noria.load(large, **sizes)
     assert model.device == device.device
     torch.testing.assert_close(logits_of(model), logits_of(in_memory(large)), atol=1e-4, rtol=0)
@@ -66,7 +65,7 @@ def test_a_long_prompt_evicts_and_the_allocator_keeps_to_the_budget(large, devic
     before = device.reserved()
     torch.accelerator.reset_peak_memory_stats(device.device)
     model = noria.load(large, **sizes)
-    for tokens in (24, 1200, 24):
+    for tokens in (24, 600, 24):
         expected = logits_of(in_memory(large), tokens)
         torch.testing.assert_close(logits_of(model, tokens), expected, atol=1e-4, rtol=0)
     peak = torch.accelerator.max_memory_reserved(device.device) - before

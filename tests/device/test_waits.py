@@ -16,7 +16,7 @@ FOLDER = Path(noria.__file__).parent / "streaming"
 WAITS = [
     (path.name, number)
     for path in sorted(FOLDER.glob("*.py"))
-    if path.name != "device_rate.py"  # whose waits are for the clock
+    if path.name not in ("device_rate.py", "accelerator.py")  # for the clock; for Metal
     for number, line in enumerate(path.read_text().splitlines(), 1)
     if re.search(r"\.(wait_event|synchronize|query)\(", line)
 ]
@@ -48,7 +48,7 @@ def is_right(folder, reference, host, card, device):
 
 def experts_are_right(folder, reference, host, card, device):
     """With so few slots that one product uses each of them several times."""
-    ids = token_ids(2)
+    ids = token_ids(32)
     logits = on_device(folder, host / 50, card / 50, device=device)(ids).logits
     return torch.allclose(logits, reference(ids).logits, atol=1e-4)
 
@@ -56,7 +56,14 @@ def experts_are_right(folder, reference, host, card, device):
 @pytest.fixture(scope="module")
 def checks(llama, reference, tmp_path_factory):
     folder = tmp_path_factory.mktemp("experts")
-    mixtral = write_checkpoint(folder, "mixtral", num_local_experts=4, num_hidden_layers=1)
+    mixtral = write_checkpoint(
+        folder,
+        "mixtral",
+        num_local_experts=2,
+        num_experts_per_tok=1,
+        num_hidden_layers=1,
+        intermediate_size=512,
+    )
     return {
         "dense": functools.partial(is_right, llama, reference),
         "routed": functools.partial(experts_are_right, mixtral, in_memory(mixtral)),

@@ -7,6 +7,10 @@ from hypothesis import strategies as st
 
 from noria.checkpoint.tensor import StoredTensor
 from noria.modeling.layout import Layout
+from noria.modeling.loader import runtime_of
+from noria.modeling.stack import Stack
+from noria.modeling.weight import StreamedWeight
+from tests.checkpoints import in_memory, streamed
 
 FILE = torch.arange(4096.0)
 
@@ -56,6 +60,25 @@ def test_a_layout_is_right_or_says_that_it_cannot_be(plan):
         tensors = apply(step, dim, *tensors)
         assert layouts[0].shape == tensors[0].shape
         assert all(torch.equal(values(a), b) for a, b in zip(layouts, tensors, strict=True))
+
+
+@pytest.mark.parametrize("share", [0.1, 2])
+def test_interleaved_rows_are_multiplied_copied_and_looked_up_in_their_new_order(llama, share):
+    runtime = runtime_of(model := streamed(llama, share))
+    stack = model.lm_head.weight.stack
+    order = torch.arange(1000).view(500, 2).T.flatten()
+    layout = Layout.of(StoredTensor("f", 0, "float32", (1000, 128)))
+    assert layout.reshape([500, 2, 128]).transpose(0, 1).reshape(1000, 128).order == (*order,)
+    stack = Stack("head", runtime.supply.tiling, stack.matrices, order)
+    ours = StreamedWeight(runtime, stack, layout.like(torch.float32))
+    theirs, x = in_memory(llama).lm_head.weight[order], torch.randn(3, 1000)
+    for use in (
+        lambda w: torch.nn.functional.linear(x[:, :128], w, x[0]),
+        lambda w: x @ w,
+        lambda w: w[torch.tensor([0, 1, 999, -3])],
+        *([lambda w: x[:, :128] @ w[3:700].T, lambda w: w[498:503].clone()] * (share > 1)),
+    ):
+        torch.testing.assert_close(use(ours), use(theirs))
 
 
 def test_experts_are_stacked_and_joined_but_columns_are_not():

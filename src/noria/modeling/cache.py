@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 from transformers import Cache, DynamicCache, DynamicLayer, PreTrainedModel
 
 from noria.planning.footprint import KV_STEP
@@ -19,6 +20,12 @@ def has_standard_cache(model: PreTrainedModel) -> bool:
         and model._supports_default_dynamic_cache()  # type: ignore[operator]
         and not re.search(r"CausalLMOutput\b", str(signature.return_annotation))
     )
+
+
+def cache_bytes(cache: object) -> int:
+    values = tree_leaves([vars(layer) for layer in getattr(cache, "layers", ())])
+    storages = {value.untyped_storage() for value in values if type(value) is torch.Tensor}
+    return sum(storage.nbytes() for storage in storages)
 
 
 def appending_cache(model: PreTrainedModel) -> Cache | None:

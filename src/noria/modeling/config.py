@@ -20,6 +20,9 @@ _AUTO_CLASSES: tuple[Any, ...] = AutoModelForImageTextToText, AutoModelForCausal
 # The types that would load and then fail or be wrong. The sweep in benchmarks/ finds them.
 REFUSED = {
     "rwkv": "it rescales its weights in place",
+    "blt": "transformers cannot make a cache for it",
+    "gemma4_assistant": "it is a draft head, which needs another model's states",
+    "gemma4_unified_assistant": "it is a draft head, which needs another model's states",
 }
 
 

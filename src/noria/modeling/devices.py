@@ -5,33 +5,47 @@ import warnings
 
 import torch
 
+from noria import system
 from noria.errors import NoriaError, first_line
 from noria.modeling.options import Options
 from noria.planning.device import Card
-from noria.streaming.accelerator import CARDS, Accelerator
+from noria.streaming.accelerator import CARDS, Accelerator, is_integrated, properties
 
 
 def open_device(options: Options) -> Accelerator | None:
     """None for the CPU."""
     if isinstance(options.device, Accelerator):
         return options.device
-    device = _choose(options)
-    if device.type == "cpu":
-        if options.device_memory is not None:
-            warnings.warn(
-                f"{options.name('device_memory')} has no effect, since the device is the CPU.",
-                stacklevel=2,
-            )
-        return None
-    if problem := _absence(device):
-        raise NoriaError(f"Cannot compute on {device}: {problem}. Set the device to cpu or auto.")
     try:
+        device = _choose(options)
+        if device.type == "cpu":
+            if options.device_memory is not None:
+                name = options.name("device_memory")
+                warnings.warn(f"{name} has no effect, since the device is the CPU.", stacklevel=2)
+            return None
+        if problem := _absence(device):
+            raise NoriaError(
+                f"Cannot compute on {device}: {problem}. Set the device to cpu or auto."
+            )
+        driver = system.process_memory() + CARDS[device.type].host_bytes
+        if may_use_cpu(options) and options.whole_process and options.total_memory() < driver:
+            use_cpu_instead(f"--memory has no room for the driver of {device}")
+            return None
         return Accelerator(device)
     except RuntimeError as error:  # a card that is full, or too old for this build of torch
-        if str(options.device).lower() != "auto":
-            raise NoriaError(f"Cannot use {device}: {first_line(error)}.") from error
-        warnings.warn(f"Noria will use the CPU, not {device}: {first_line(error)}.", stacklevel=2)
+        if not may_use_cpu(options):
+            raise NoriaError(f"Cannot use the GPU: {first_line(error)}.") from error
+        use_cpu_instead(first_line(error))
         return None
+
+
+def may_use_cpu(options: Options) -> bool:
+    """Whether the caller has asked for no GPU in particular."""
+    return _name(options) == "auto" and options.device_memory is None
+
+
+def use_cpu_instead(reason: str) -> None:
+    warnings.warn(f"Noria will use the CPU, not the GPU: {reason}.", stacklevel=2)
 
 
 def absent_card(options: Options) -> Card | None:
@@ -48,10 +62,13 @@ def absent_card(options: Options) -> Card | None:
     return CARDS[device.type]
 
 
-def _choose(options: Options) -> torch.device:
+def _name(options: Options) -> str:
     name = str(options.device).strip().lower()
-    if name == "auto":
-        name = os.environ.get("NORIA_DEVICE", "").strip().lower() or name
+    return (name == "auto" and os.environ.get("NORIA_DEVICE", "").strip().lower()) or name
+
+
+def _choose(options: Options) -> torch.device:
+    name = _name(options)
     if name == "auto":
         return _best()
     kind, _, index = name.partition(":")
@@ -66,12 +83,13 @@ def _choose(options: Options) -> torch.device:
 
 
 def _best() -> torch.device:
-    """The card with the most memory. Asking which has the most free would start each one."""
+    """The discrete card with the most memory. Asking what is free would start each one."""
     kind = next((kind for kind in CARDS if torch.get_device_module(kind).is_available()), "cpu")
     module = torch.get_device_module(kind)
     if kind in ("cpu", "mps"):
         return torch.device(kind)
-    sizes = [module.get_device_properties(i).total_memory for i in range(module.device_count())]
+    cards = [torch.device(kind, index) for index in range(module.device_count())]
+    sizes = [(not is_integrated(card), properties(card).total_memory) for card in cards]
     current = module.current_device()  # a launcher may have given each process its own
     return torch.device(kind, current if sizes[current] == max(sizes) else sizes.index(max(sizes)))
 

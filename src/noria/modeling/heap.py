@@ -25,9 +25,9 @@ class Heap:
         self._allowance = 0
         self.tight = False  # whether one pass could outgrow the allowance
 
-    def allow(self, allowance: int, needs: int) -> None:
-        """Sets how far the process may grow between trims, in a pass that `needs` so much."""
-        self._allowance, self.tight = allowance, allowance < 8 * needs
+    def allow(self, allowance: int, tight: bool) -> None:
+        """Sets how far the heap may grow between trims."""
+        self._allowance, self.tight = allowance, tight
         self.tidy()
 
     def tidy(self) -> None:

@@ -23,6 +23,7 @@ class Layout:
     stored_shape: tuple[int, ...]  # with the stored rows along the last axis
     runs: tuple[StoredTensor, ...]  # matrices, whose rows follow each other
     swapped: bool = False  # the parameter has the last two axes the other way round
+    order: tuple[int, ...] | None = None  # of the rows in each of its matrices, if not as stored
 
     @staticmethod
     def of(stored: StoredTensor) -> "Layout":
@@ -73,7 +74,7 @@ class Layout:
         axis = dim % self.ndim
         if self.swapped and axis >= self.ndim - 2:
             axis = 2 * self.ndim - 3 - axis
-        if axis == self.ndim - 1:
+        if axis == self.ndim - 1 or self.order:
             raise NotImplementedError
         return axis
 
@@ -113,6 +114,16 @@ class Layout:
             raise NotImplementedError
         return replace(self, swapped=not self.swapped)
 
+    def reshape(self, *shape: Any) -> "_Regrouped":
+        """Only to regroup the rows of each matrix, as interleaving does."""
+        lead, shape = self.ndim - 2, torch.Size(shape[0] if len(shape) == 1 else shape)
+        ends = (*shape[:lead], shape[-1])
+        if self.swapped or self.order or ends != (*self.shape[:lead], self.shape[-1]):
+            raise NotImplementedError
+        return _Regrouped(self, torch.arange(self.shape[-2], device="cpu").view(shape[lead:-1]))
+
+    view = reshape
+
     def contiguous(self) -> "Layout":
         return self
 
@@ -126,8 +137,25 @@ class Layout:
         return (joins.get(func) or getattr(cls, func.__name__))(*args, **kwargs or {})
 
 
+@dataclass(frozen=True)
+class _Regrouped:
+    layout: Layout
+    rows: torch.Tensor  # their stored numbers, over the axes that they have been split into
+
+    def transpose(self, dim0: int, dim1: int) -> "_Regrouped":
+        axes = [dim - (self.layout.ndim - 2) for dim in (dim0, dim1)]
+        if not all(0 <= axis < self.rows.ndim for axis in axes):
+            raise NotImplementedError
+        return _Regrouped(self.layout, self.rows.transpose(*axes))
+
+    def reshape(self, *shape: Any) -> Layout:
+        if torch.Size(shape[0] if len(shape) == 1 else shape) != self.layout.shape:
+            raise NotImplementedError
+        return replace(self.layout, order=tuple(self.rows.flatten().tolist()))
+
+
 def _cat(layouts: Sequence[Layout], dim: int = 0) -> Layout:
-    first, axis = layouts[0], layouts[0]._axis(dim)
+    first, (axis, *_) = layouts[0], [each._axis(dim) for each in layouts]
     if len({(each._resized(axis, 0), each.swapped, each.runs[0].dtype) for each in layouts}) > 1:
         raise NotImplementedError
     runs = tuple(
@@ -142,6 +170,8 @@ def _cat(layouts: Sequence[Layout], dim: int = 0) -> Layout:
 
 def _stack(layouts: Sequence[Layout], dim: int = 0) -> Layout:
     first = layouts[0]
+    if any(each.order for each in layouts):
+        raise NotImplementedError
     if dim or len({(each.stored_shape, each.swapped, each.runs[0].dtype) for each in layouts}) > 1:
         raise NotImplementedError
     runs = tuple(run for each in layouts for run in each.runs)

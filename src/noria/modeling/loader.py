@@ -15,7 +15,7 @@ from noria.kernels.choice import choose_kernels
 from noria.modeling.attention import widen_attention
 from noria.modeling.blueprint import Blueprint, draw_blueprint
 from noria.modeling.costs import make_budget, plain_bytes
-from noria.modeling.devices import open_device
+from noria.modeling.devices import may_use_cpu, open_device, use_cpu_instead
 from noria.modeling.experts import route_experts
 from noria.modeling.guards import guard_model
 from noria.modeling.keys import Binding
@@ -39,6 +39,9 @@ def load_model(name: str | os.PathLike[str], options: Options) -> PreTrainedMode
     source = find_source(name, options.revision, options.token)
     blueprint = draw_blueprint(source, options)
     budget = make_budget(blueprint, options, device)
+    if device and may_use_cpu(options) and not budget.fits(budget.short_needs()):
+        use_cpu_instead(f"too little memory is free to run this model on {device.card.name}")
+        device, budget = None, make_budget(blueprint, options)
     if source.bytes_to_fetch(blueprint.files):
         budget.place(budget.short_needs(), source.name)  # refuse before the download, not after
         source.fetch(blueprint.files)
@@ -114,7 +117,9 @@ def _attach_weights(blueprint: Blueprint, runtime: Runtime) -> None:
     model = blueprint.skeleton
     for binding, matrices in blueprint.streamed:
         assert binding.layout
-        stack = Stack(binding.names[-1], blueprint.tiling, matrices)
+        order = binding.layout.order
+        places = torch.tensor(order).to(runtime.device) if order else None
+        stack = Stack(binding.names[-1], blueprint.tiling, matrices, places)
         _attach(model, binding, StreamedWeight(runtime, stack, binding.layout.like(binding.dtype)))
 
     def read(stored: StoredTensor) -> torch.Tensor:

@@ -35,7 +35,7 @@ def watch_passes(model: PreTrainedModel, runtime: Runtime) -> None:
 
 def _reorder_cache(runtime: Runtime, cache: Cache, beams: torch.LongTensor) -> Cache:
     """Beam search replaces the whole cache between passes, which could double the heap."""
-    if type(cache).reorder_cache is not Cache.reorder_cache:
+    if runtime.stage or type(cache).reorder_cache is not Cache.reorder_cache:
         cache.reorder_cache(beams)
         return cache
     for layer in cache.layers:

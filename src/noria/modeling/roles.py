@@ -14,6 +14,7 @@ from noria.planning.tiles import Matrix
 STREAMABLE = ("bfloat16", "float16", "float32")
 _LEAST_STREAMED = 2048  # weights: about a page
 _LEAST_SIDE = 8
+_NEVER_MULTIPLIED = ".A_log", ".x_proj_weight"  # by tiles: Mamba's layers take these whole
 _MODULE_PER_EXPERT = re.compile(r"(.*\.experts)\.(?:expert_)?(\d+)\..*")
 
 
@@ -34,6 +35,7 @@ def is_streamed(model: PreTrainedModel, binding: Binding) -> bool:
         and len(shape) in (2, 3)
         and math.prod(shape) >= _LEAST_STREAMED
         and min(shape[-2:]) >= _LEAST_SIDE
+        and not binding.names[0].endswith(_NEVER_MULTIPLIED)
         and layout.runs[0].dtype in STREAMABLE
         and (len(shape) == 2 or "Conv" not in type(_owner(model, binding.names[0])).__name__)
     )
@@ -86,7 +88,7 @@ def _routing(model: PreTrainedModel, binding: Binding) -> tuple[str, int, int | 
     if len(binding.shape) == 3:
         return path, binding.shape[0], None
     count = getattr(owner, "moe_num_experts", 0)  # DBRX keeps them as runs of one matrix
-    is_split = count and binding.layout and not binding.layout.swapped
+    is_split = count and binding.layout and not (binding.layout.swapped or binding.layout.order)
     return (path, count, None) if is_split and not binding.shape[0] % count else None
 
 

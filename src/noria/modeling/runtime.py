@@ -12,6 +12,7 @@ import torch
 
 from noria.errors import NoriaError
 from noria.kernels.product import Operand
+from noria.modeling.cache import cache_bytes
 from noria.modeling.heap import Heap, TidyBeforeOperators
 from noria.modeling.stack import Stack
 from noria.planning.budget import Budget
@@ -72,6 +73,7 @@ class Runtime:
         self._plain_bytes, self._trace = plain_bytes, trace
         self._passes, self._pass_seconds = 0, 0.0
         self._needs = budget.short_needs()  # of the latest pass
+        self._cache_excess = 0.0  # as a share of the estimate
         self._copy_bytes = 0  # the largest whole copy that a pass has taken
         self._caches: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         self._release = weakref.finalize(self, supply.close)
@@ -113,7 +115,8 @@ class Runtime:
 
     def needs(self, shape: PassShape, cache: object = None) -> int:
         """What a pass needs, beside the caches of other calls that are still alive."""
-        return self.budget.needs(shape) + self._other_caches(cache) + self._copy_bytes
+        excess = int(self._cache_excess * kv_bytes(self.budget.model, shape))
+        return self.budget.needs(shape) + excess + self._other_caches(cache) + self._copy_bytes
 
     def _other_caches(self, cache: object) -> int:
         return sum(nbytes for other, nbytes in self._caches.items() if other is not cache)
@@ -131,7 +134,10 @@ class Runtime:
         return text
 
     def count_cache(self, cache: object, shape: PassShape) -> None:
-        self._caches[cache] = kv_bytes(self.budget.model, shape)
+        """Some architectures cache more than their configs suggest, so a prompt's is measured."""
+        if (expected := kv_bytes(self.budget.model, shape)) and cache not in self._caches:
+            self._cache_excess = max(self._cache_excess, min(3, cache_bytes(cache) / expected - 1))
+        self._caches[cache] = int((1 + self._cache_excess) * expected)
 
     def run_pass(self, kind: str, shape: PassShape, cache: object, forward: Callable[[], T]) -> T:
         """Makes room or refuses, then computes. The caller holds the lock."""
@@ -141,14 +147,15 @@ class Runtime:
         with self.explaining_out_of_memory():
             if placement != supply.placement:
                 self.heap.trim()  # tiles may be about to take the room of what passes freed
-            self.heap.allow(self.budget.heap_allowance(shape, needs, placement), needs)
-            self.heap.tight &= self.stage is None  # trimming a device would wait for all its work
+            allowance = self.budget.heap_allowance(shape, needs, placement)
+            self.heap.allow(allowance, self.budget.may_outgrow(shape, allowance, needs))
             supply.place(placement)
             self._needs = needs
             try:
                 self.in_pass, self.pass_started = True, start
                 supply.begin_pass(kind)
-                if self.heap.tight and shape.tokens > 1 and self.budget.is_large(shape):
+                is_large = shape.tokens > 1 and self.budget.is_large(shape)
+                if self.heap.tight and is_large and not self.stage:
                     with TidyBeforeOperators(self.heap):
                         result = forward()
                 else:

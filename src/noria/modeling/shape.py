@@ -57,7 +57,9 @@ def model_shape(
 
     # Recurrent layers have no one layout. Without their own kernels, transformers expands the
     # state for every token, or each token against the others of its chunk.
-    state = number("state_size", "mamba_d_state", "ssm_state_size", "linear_key_head_dim")
+    state = number(
+        "state_size", "mamba_d_state", "ssm_state_size", "linear_key_head_dim", "linear_head_dim"
+    )
     chunk = number("chunk_size", "mamba_chunk_size") if state else 0
     state_width = state * max(2 * hidden, number("mamba_d_ssm"))
 

@@ -13,7 +13,11 @@ from noria.planning.tiles import Part, Tiling
 class Stack:
     """Consecutive matrices of a tiling, with the rows of each after those of the last."""
 
-    def __init__(self, name: str, tiling: Tiling, matrices: range) -> None:
+    def __init__(
+        self, name: str, tiling: Tiling, matrices: range, order: torch.Tensor | None = None
+    ) -> None:
+        """With an `order`, row j of each group of that many is the group's stored row order[j]."""
+        self.order = order
         stored = tiling.matrices[matrices.start : matrices.stop]
         self.name, self.matrices, self.cols = name, matrices, stored[0].cols
         self.dtype: torch.dtype = getattr(torch, stored[0].dtype)
@@ -58,6 +62,10 @@ def rows_of(stack: Stack, like: torch.Tensor) -> Rows | None:
     for way, transposed in ((1, False), (-1, True)):
         rows, cols = shape[::way]
         if not within and cols == stack.cols and strides[::way] == (cols, 1):
+            if stack.order is not None and (
+                rows != len(stack.order) or first % rows or step % rows
+            ):
+                return None
             operand = Operand(rows, cols, stack.dtype, transposed)
             return Rows(first, step, operand, operand._replace(summed=not transposed))
     return None

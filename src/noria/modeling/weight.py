@@ -15,6 +15,7 @@ from noria.kernels.product import is_transformed
 from noria.modeling.runtime import Runtime
 from noria.modeling.stack import Rows, Stack, rows_of
 from noria.planning.tiles import Part
+from noria.sizes import round_up
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
@@ -119,10 +120,15 @@ def _whole(weight: StreamedWeight, operator: str) -> Tensor:
     if not like.numel():
         return torch.empty_like(like, device=weight.runtime.device)
     cols, offset, last = weight.stack.cols, int(like.storage_offset()), _last_item(like)
-    first = offset // cols
+    order = weight.stack.order
+    group = 1 if order is None else len(order)
+    first, stop = offset // cols // group * group, round_up(last // cols + 1, group)
     # Room for the operator's result, which may be fp32, and for a change of dtype before it.
     room = like.numel() * (4 + like.itemsize * (like.dtype != weight.stack.dtype))
-    rows = weight.runtime.copy(weight.stack, first, last // cols + 1 - first, operator, room)
+    room += (stop - first) * cols * weight.stack.dtype.itemsize * (order is not None)
+    rows = weight.runtime.copy(weight.stack, first, stop - first, operator, room)
+    if order is not None:
+        rows = rows.view(-1, group, cols)[:, order].contiguous()
     return rows.as_strided(like.shape, like.stride(), offset - first * cols).to(like.dtype)
 
 
@@ -149,7 +155,12 @@ def _product(
     if not x.numel():  # as for an expert that no token was routed to
         return x.new_empty(*x.shape[:-1], width)
     parts = weight.parts or weight.stack.parts(rows.first + index * rows.step, operand.rows)
-    return runtime.multiply(x, weight.stack, parts, operand, bias)
+    if (order := weight.stack.order) is None:
+        return runtime.multiply(x, weight.stack, parts, operand, bias)
+    if operand.summed:
+        return runtime.multiply(x[..., order.argsort()], weight.stack, parts, operand, bias)
+    bias = None if bias is None else bias[order.argsort()]
+    return runtime.multiply(x, weight.stack, parts, operand, bias)[..., order]
 
 
 def product_with_one(x: Tensor, weights: Tensor, biases: Any, index: int, linear: bool) -> Tensor:
@@ -257,7 +268,8 @@ def _lookup(weight: Any, indices: Any, *_: Any, wraps: bool = False) -> Any:
                 f"{operand.rows}. Check that the token ids come from this model's tokenizer, and "
                 "that the text is within its context."
             )
-    numbers = [number % operand.rows + weight.rows.first for number in numbers]
+    order = range(operand.rows) if weight.stack.order is None else weight.stack.order.tolist()
+    numbers = [order[number] + weight.rows.first for number in numbers]
     rows = weight.runtime.gather(weight.stack, numbers)
     return rows.view(*indices.shape, operand.cols).to(weight.like.dtype)
 
@@ -268,6 +280,17 @@ def _index(weight: Any, indices: Sequence[Any]) -> Any:
 
 def _index_select(weight: Any, dim: int, indices: Tensor) -> Any:
     return _lookup(weight, indices.view(-1)) if dim == 0 else NotImplemented
+
+
+def _widen(weight: StreamedWeight, dtype: Any = None, **options: Any) -> Any:
+    """A model's own `weight.float()` stays lazy. Between passes it is a plain copy."""
+    like, runtime, stack = weight.like, weight.runtime, weight.stack
+    moves = options.get("device") not in (None, runtime.device)
+    if dtype != torch.float32 or like.dtype == dtype or moves or not runtime.in_pass:
+        return NotImplemented
+    wide = torch.empty(stack.rows * stack.cols, dtype=dtype, device="meta")
+    wide = wide.as_strided(like.shape, like.stride(), like.storage_offset())
+    return StreamedWeight(runtime, stack, wide)
 
 
 def _set_requires_grad(weight: StreamedWeight, requires_grad: bool = True) -> Any:
@@ -328,6 +351,7 @@ _OPERATORS: dict[Any, Callable[..., Any]] = {
     aten.mm.default: _mm,
     aten.bmm.default: _bmm,
     aten.addmm.default: _addmm,
+    aten._to_copy.default: _widen,
     aten.embedding.default: _lookup,
     aten.index.Tensor: _index,
     aten.index_select.default: _index_select,

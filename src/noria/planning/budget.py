@@ -115,6 +115,10 @@ class Budget:
         """Whether its temporaries are more than the slack in `fixed` would cover."""
         return activation_bytes(self.model, shape) > (32 if self.whole_process else 1) * MIB
 
+    def may_outgrow(self, shape: PassShape, allowance: int, needs: int) -> bool:
+        """Whether the heap must be watched during the pass, and not only before it."""
+        return allowance < 8 * needs
+
     def heap_allowance(self, shape: PassShape, needs: int, placement: Placement) -> int:
         """How far the heap may grow before it is trimmed. Memory that nothing uses counts too."""
         used = placement.ring_bytes + self.tiling.arena_bytes(placement.resident_tiles)

@@ -21,7 +21,7 @@ from noria.planning.budget import (
     slots_first,
     slots_within,
 )
-from noria.planning.footprint import PassShape, activation_bytes
+from noria.planning.footprint import KV_STEP, PassShape, activation_bytes, kv_bytes
 from noria.planning.tiles import Tiling, small_first
 from noria.sizes import MIB, format_size, round_up
 from noria.system import ALIGNMENT
@@ -100,6 +100,21 @@ class DeviceBudget(Budget):
     device_fixed: int  # the context, small tensors and scratch
     blocks: Blocks
 
+    def needs(self, shape: PassShape) -> int:
+        """With the allocator's rounding of each layer's keys and of its values."""
+        rounding = min(self._cache_tensor(shape) // 2, 4 * MIB)
+        return super().needs(shape) + 2 * self.model.layers * rounding
+
+    def _cache_tensor(self, shape: PassShape) -> int:
+        return kv_bytes(self.model, shape) // (2 * self.model.layers)
+
+    def may_outgrow(self, shape: PassShape, allowance: int, needs: int) -> bool:
+        """Only when a large cache outgrows its segments, and takes new ones in every layer."""
+        before = shape._replace(context=max(0, shape.context - shape.tokens - KV_STEP))
+        old, new = (self._cache_tensor(each) for each in (before, shape))
+        grows = shape.tokens < shape.context and old // (2 * MIB) != new // (2 * MIB)
+        return grows and allowance < kv_bytes(self.model, shape)
+
     def _freed(self, shape: PassShape) -> int:
         """A device's allocator cannot join blocks that were freed in different segments."""
         return MIB + activation_bytes(self.model, shape) // 2
@@ -153,9 +168,12 @@ class DeviceBudget(Budget):
 
     def least(self, needs: int) -> int:
         """The least `total`, with a card that is large enough."""
-        card = self.device_total if self.least_device(needs) <= self.device_total else _ENDLESS
+        card = self.device_total if self._card_holds(needs) else _ENDLESS
         least = _least(lambda total: replace(self, total=total, device_total=card).fits(needs))
         return least + PROCESS_JITTER * self.whole_process
+
+    def _card_holds(self, needs: int) -> bool:
+        return replace(self, total=_ENDLESS).fits(needs)
 
     def least_device(self, needs: int) -> int:
         return _least(lambda size: replace(self, total=_ENDLESS, device_total=size).fits(needs))
@@ -191,10 +209,9 @@ class DeviceBudget(Budget):
         return host, self.blocks.weight_bytes(placement.device_tiles)
 
     def refusal(self, needs: int, purpose: str) -> BudgetError:
-        least = self.least_device(needs)
-        if least <= self.device_total:
+        if self._card_holds(needs):
             return super().refusal(needs, purpose)
-        also = self.least(needs)
+        least, also = self.least_device(needs), self.least(needs)
         host = f", with {self.option('memory', also)}" if also > self.total else ""
         return BudgetError(
             f"The device memory budget is too small for {purpose}. The least that would do is "
@@ -204,7 +221,8 @@ class DeviceBudget(Budget):
         )
 
     def out_of_memory(self) -> BudgetError:
-        lower = self.option("device_memory", self.device_limit * 3 // 4)
+        least = self.least_device(self.short_needs())
+        lower = self.option("device_memory", max(least, self.device_limit * 3 // 4))
         return BudgetError(
             f"{self.card.name} ran out of memory, within a budget of "
             f"{format_size(self.device_limit)}. Another program may be using it. "

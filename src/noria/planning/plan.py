@@ -3,7 +3,8 @@
 import math
 from dataclasses import dataclass, replace
 
-from noria.planning.budget import SHORT_CONTEXT, Budget
+from noria.planning.budget import MOST_RING_TILES, SHORT_CONTEXT, Budget
+from noria.planning.device import DeviceBudget
 from noria.planning.footprint import PassShape
 
 ASSUMED_DISK_RATE = 2e9  # an ordinary NVMe disk
@@ -125,6 +126,8 @@ def speed_curve(budget: Budget, context: int, rates: Rates, steps: int = 8) -> t
     least = budget.least(budget.short_needs(max(context, SHORT_CONTEXT)))
     tiling = budget.tiling
     span = tiling.total_span + tiling.routed_tiles * tiling.slot_bytes + budget.cushion
+    if isinstance(budget, DeviceBudget):  # rings and rounding, and with unified memory twice
+        span += span // 8 + 2 * MOST_RING_TILES * tiling.largest_span
     totals = {least + span * step // steps for step in range(steps + 1)}
     return tuple(
         Point(total, estimate_decoding(replace(budget, total=total), context, rates).seconds)

@@ -1,7 +1,7 @@
 """All the code that only a GPU can run. The tests put a simulated device in its place."""
 
 import contextlib
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -25,19 +25,20 @@ class Accelerator:
     def __init__(self, device: torch.device) -> None:
         probe = torch.ones(8, 8, device=device)
         (probe @ probe).sum().item()  # the driver and BLAS are in RSS before a budget is made
-        self.device = probe.device  # with its index
-        self.copies: Any = torch.Stream(self.device)
-        self._compute: Any = torch.accelerator.current_stream(self.device)
-        kind = CARDS[device.type]
-        is_nvidia = device.type == "cuda" and not torch.version.hip
+        self.device, self._is_metal = probe.device, device.type == "mps"  # now with its index
+        self.copies: Any = _OneQueue() if self._is_metal else torch.Stream(self.device)
+        self._compute = self._current_stream()
+        kind, is_nvidia = CARDS[device.type], device.type == "cuda" and not torch.version.hip
         fused = is_nvidia and torch.cuda.get_device_capability(self.device) >= (8, 0)
-        self.card = Card(
-            str(self.device), kind.context_bytes, kind.host_bytes // 2, kind.unified, fused
-        )
+        unified = self._is_metal or is_integrated(self.device)
+        self.card = Card(str(self.device), kind.context_bytes, kind.host_bytes // 2, unified, fused)
+
+    def _current_stream(self) -> Any:
+        return self.copies if self._is_metal else torch.accelerator.current_stream(self.device)
 
     def compute(self) -> Any:
         """The caller's stream. If that changes, the new one takes over what the old one awaited."""
-        if (stream := torch.accelerator.current_stream(self.device)) != self._compute:
+        if (stream := self._current_stream()) != self._compute:
             stream.wait_stream(self._compute)
             self._compute = stream
         return stream
@@ -48,39 +49,72 @@ class Accelerator:
             return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
 
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
-        with self.copies:
+        if self._is_metal:  # Metal would free the source on a thread that can deadlock on the GIL
+            target.copy_(source)
+            return
+        with torch.accelerator.device_index(self.device.index), self.copies:
             target.copy_(source, non_blocking=True)
 
     def pin(self, address: int, nbytes: int) -> bool:
         """Pins our own pages: torch's pinned tensors are rounded up to a power of two."""
+        return self._call("cudaHostRegister", address, nbytes, 1)  # 1: for every context
+
+    def unpin(self, address: int) -> None:
+        self._call("cudaHostUnregister", address)
+
+    def _call(self, function: str, *arguments: int) -> bool:
         if self.device.type != "cuda":
             return False
         with torch.cuda.device(self.device):
-            if not int(torch.cuda.cudart().cudaHostRegister(address, nbytes, 1)):  # portable
-                return True
-        with contextlib.suppress(RuntimeError):  # the next launch reports that error, and clears it
-            torch.ones(1, device=self.device).add_(1)
-        return False
-
-    def unpin(self, address: int) -> None:
-        with torch.cuda.device(self.device):
-            torch.cuda.cudart().cudaHostUnregister(address)
+            failed = int(getattr(torch.cuda.cudart(), function)(*arguments))
+        if failed:
+            with contextlib.suppress(RuntimeError):  # the next launch reports it, and clears it
+                torch.ones(1, device=self.device)
+        return not failed
 
     def available(self) -> int:
         """What is free, and what this process's context holds."""
-        if self.card.unified:
+        if self._is_metal:
             return int(torch.mps.recommended_max_memory())
         self.trim()
-        free, total = torch.accelerator.get_memory_info(self.device)
-        return min(total, free + self.card.context_bytes // 2)
+        total = int(properties(self.device).total_memory)
+        if not self.card.unified:  # there, the page cache does not count as free
+            with contextlib.suppress(RuntimeError):  # many of Intel's drivers cannot say
+                free = torch.accelerator.get_memory_info(self.device)[0]
+                return min(total, free + self.card.context_bytes // 2)
+        return total - self.reserved()
 
     def reserved(self) -> int:
-        if self.card.unified:
+        if self._is_metal:
             return int(torch.mps.driver_allocated_memory())
         return torch.accelerator.memory_reserved(self.device)
 
     def trim(self) -> None:
         torch.get_device_module(self.device).empty_cache()
+
+
+class _OneQueue:
+    """MPS's stream and its events. Its work is in order, and its copies are over on return."""
+
+    def record_event(self) -> Self:
+        return self
+
+    def wait_event(self, event: Self) -> None:
+        """Nothing can overtake it."""
+
+    def query(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        torch.mps.synchronize()
+
+
+def properties(device: torch.device) -> Any:
+    return torch.get_device_module(device).get_device_properties(device)
+
+
+def is_integrated(device: torch.device) -> bool:
+    return any(getattr(properties(device), n, 0) for n in ("is_integrated", "is_integrated_gpu"))
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -32,7 +32,8 @@ class DeviceExperts:
         self._interrupted = True
 
         def move(_: int, old: int, new: int) -> None:
-            self._memory[new], self._memory[old] = self._memory[old], self._memory[new]
+            # Slots share the allocator's segments, so only the last can be given back.
+            self._device.assemble(self._memory[new], [(0, self._memory[old])])
 
         self.slots.resize(min(count, self.slots.count), move)
         del self._memory[count:]

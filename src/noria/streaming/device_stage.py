@@ -82,6 +82,7 @@ class DeviceStage:
         self._restart()
 
     def begin_pass(self, kind: str) -> None:
+        self.device.compute()  # the caller may have changed streams
         self.host.schedule.begin(kind)
         if self.schedule.begin(kind) or self._interrupted:
             self._restart()

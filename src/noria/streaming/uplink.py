@@ -7,14 +7,15 @@ import torch
 
 from noria.kernels.product import bytes_at
 from noria.streaming.accelerator import Accelerator
-from noria.system import ALIGNMENT
+from noria.system import ALIGNMENT, pinnable_memory
 
 
 class Uplink:
     def __init__(self, device: Accelerator) -> None:
         self.bytes_copied = 0
         self._device = device
-        self._pinned: set[int] = set()
+        self._pinned: dict[int, int] = {}
+        self._pinned_bytes, self._most_bytes = 0, pinnable_memory()
         self._can_pin = not device.card.unified
 
     def pin(self, address: int, nbytes: int) -> None:
@@ -22,9 +23,14 @@ class Uplink:
         start = address // ALIGNMENT * ALIGNMENT
         if not self._can_pin or start in self._pinned:
             return
-        if self._device.pin(start, address - start + nbytes):
-            self._pinned.add(start)
-            return
+        nbytes += address - start
+        if self._pinned_bytes + nbytes <= self._most_bytes:
+            # Noted first: pages that stayed pinned after being unmapped would be copied from again.
+            self._pinned[start] = nbytes
+            if self._device.pin(start, nbytes):
+                self._pinned_bytes += nbytes
+                return
+            del self._pinned[start]
         self._can_pin = False
         warnings.warn(
             f"Noria cannot pin {'more ' * bool(self._pinned)}memory for {self._device.card.name}. "
@@ -35,8 +41,8 @@ class Uplink:
     def unpin(self, start: int = 0, stop: int = 2**64) -> None:
         """Before pages are given back to the system, with no copy under way."""
         for address in [address for address in self._pinned if start <= address < stop]:
-            self._pinned.remove(address)
             self._device.unpin(address)
+            self._pinned_bytes -= self._pinned.pop(address)
 
     def send(self, target: torch.Tensor, address: int) -> Any:
         """Queues a copy, and returns the event that follows it."""
