@@ -1,0 +1,244 @@
+"""Checks one model type against transformers, on a tiny checkpoint that really streams."""
+
+import contextlib
+import enum
+import functools
+from dataclasses import dataclass
+
+import torch
+
+import noria
+from noria.errors import BudgetError, first_line
+from noria.generation.answer import answer
+from noria.modeling.loader import runtime_of
+from noria.planning.budget import Budget, least_room
+from tests.checkpoints import memory_for
+from tests.tiny_configs import PLAIN_TOKENS, WINDOW, auto_class, tiny_config, tiny_model
+
+PROMPT_TOKENS = 2 * WINDOW + 3
+NEW_TOKENS = 5  # one from the prefill, and the rest from decode steps
+TOLERANCE = 1e-4
+RESIDENT_SHARE = 0.3
+BF16_PROMPTS = 8
+WITH_IMAGE = ("gemma3", "llava", "mistral3", "qwen2_5_vl", "qwen3_5", "qwen3_vl", "qwen3_vl_moe")
+
+
+class Outcome(enum.StrEnum):
+    EQUAL = "equal"
+    REFUSED = "refused at load"
+    WRONG = "wrong"
+    ERROR = "error"
+    UNCHECKED = "no reference"  # transformers alone cannot build, save or run the tiny model
+
+
+@dataclass(frozen=True)
+class Result:
+    outcome: Outcome
+    reason: str = ""  # or a note, if it is equal
+
+
+@dataclass(frozen=True)
+class Run:
+    tokens: list[int]
+    prefill: torch.Tensor  # logits, a row for each position
+    decode: torch.Tensor  # and for each step
+
+
+class Mismatch(Exception):
+    """Noria ran, and gave something else than transformers."""
+
+
+def check(model_type, folder, with_image=False):
+    """Writes the checkpoint into `folder`, which must be empty."""
+    stage = "build"
+    try:
+        tiny_config(model_type).save_pretrained(folder)  # enough for a refusal, if no more works
+        model = tiny_model(model_type)
+        stage = "save"
+        model.save_pretrained(folder, max_shard_size="200KB")
+        stage = "run"
+        prompt = functools.partial(image_prompt, model.config) if with_image else text_prompt
+        reference = _in_memory(model_type, folder, torch.float32)
+        expected = run(reference, prompt(0))
+        if not expected.decode.std() > 0.01:
+            raise ValueError("Its logits are too flat to show a fault")
+    except Exception as error:  # each model fails in its own way
+        reason = f"Cannot {stage} a tiny one. {_gist(error, folder)}"
+        return _refusal(model_type, folder) or Result(Outcome.UNCHECKED, reason)
+    try:
+        notes = [
+            _compare_in_a_tight_budget(folder, prompt(0), expected),
+            _compare_in_bf16(model_type, folder, prompt, reference),
+        ]
+    except Mismatch as error:
+        return Result(Outcome.WRONG, str(error))
+    except Exception as error:
+        return _refusal(model_type, folder) or Result(Outcome.ERROR, _gist(error, folder))
+    return Result(Outcome.EQUAL, " ".join(filter(None, notes)))
+
+
+def _refusal(model_type, folder):
+    """Only a refusal that names the type counts. A missing tensor, say, is a fault."""
+    try:
+        noria.close(noria.load(folder, device="cpu"))
+    except Exception as error:
+        if isinstance(error, noria.NoriaError) and repr(model_type) in str(error):
+            return Result(Outcome.REFUSED, _cause(error))
+    return None
+
+
+def _cause(refusal):
+    """Its first sentence, without the checkpoint and the type."""
+    cause = first_line(refusal).partition(" model, which ")[2].split(". ")[0]
+    _, is_listed, reason = cause.partition("Noria cannot run: ")
+    return reason if is_listed else f"it {cause}"
+
+
+def _gist(error, folder):
+    return f"{type(error).__name__}: {first_line(error).replace(str(folder), 'the checkpoint')}"
+
+
+def _compare_in_a_tight_budget(folder, inputs, expected):
+    try:
+        _compare_exactly(folder, memory_for(folder, RESIDENT_SHARE), inputs, expected)
+    except BudgetError as error:
+        _compare_exactly(folder, error.needed_bytes, inputs, expected)
+        return f"It needed more room. {first_line(error)}"
+    return ""
+
+
+def _compare_exactly(folder, memory, inputs, expected):
+    with streaming(folder, memory) as model:
+        ours = run(model, inputs, expected.tokens)
+        for part in ("prefill", "decode"):
+            error = (getattr(ours, part) - getattr(expected, part)).abs().max()
+            if not error <= TOLERANCE:
+                raise Mismatch(f"The {part} logits differ by {error:.1e}")
+
+        prompt, totals = inputs["input_ids"][0].tolist(), []
+        result = answer(
+            model,
+            prompt,
+            NEW_TOKENS,
+            temperature=0,
+            on_token=lambda _: totals.append(noria.stats(model).bytes_read),
+            stop_at_eos=False,
+            images=inputs if len(inputs) > 1 else None,
+        )
+        if result.token_ids != expected.tokens:
+            raise Mismatch(f"Its answer is {result.token_ids}, not {expected.tokens}")
+        # The first step may only be reading back what the prompt evicted.
+        if totals[-1] == totals[1]:
+            raise AssertionError("Nothing was read while decoding")
+
+
+def _compare_in_bf16(model_type, folder, prompt, reference):
+    """By the lower quartile of many tokens' errors, which a fault in the arithmetic would raise.
+
+    Rounding sends some tokens to another expert, and that moves the rest of their row too.
+    """
+    rows = [prompt(seed) for seed in range(BF16_PROMPTS)]
+    inputs = {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
+    tokens = list(PLAIN_TOKENS[:NEW_TOKENS])
+    exact = run(reference, inputs, tokens)
+    try:
+        theirs = run(_in_memory(model_type, folder, torch.bfloat16), inputs, tokens)
+    except RuntimeError:
+        return "Checked in fp32 only, since transformers cannot run it in bf16"
+    with streaming(folder, "1GiB", torch.bfloat16) as model:
+        ours = run(model, inputs, tokens)
+    for part in ("prefill", "decode"):
+        wanted = getattr(exact, part)
+        our_error, their_error = (
+            ((getattr(each, part) - wanted).norm(dim=-1) / wanted.norm(dim=-1)).quantile(0.25)
+            for each in (ours, theirs)
+        )
+        if not our_error <= 2 * their_error:
+            raise Mismatch(
+                f"In bf16 the {part} logits err by {our_error:.1%}, "
+                f"and transformers' by {their_error:.1%}"
+            )
+    return ""
+
+
+def _in_memory(model_type, folder, dtype):
+    load = auto_class(model_type).from_pretrained
+    model, report = load(folder, dtype=dtype, output_loading_info=True)
+    if report["missing_keys"]:
+        raise ValueError("It does not load all the weights that it saved")
+    return model
+
+
+class _AlwaysStreaming(Budget):
+    """The room that a short pass leaves unused could hold all of a tiny model."""
+
+    def place(self, needs, purpose):
+        weights = int(RESIDENT_SHARE * (self.tiling.scanned_span + self.tiling.routed_bytes))
+        claimed = self.total - self.fixed - max(weights, least_room(self.tiling))
+        return super().place(max(needs, claimed), purpose)
+
+
+@contextlib.contextmanager
+def streaming(folder, memory, dtype=None):
+    model = noria.load(folder, memory=memory, dtype=dtype, device="cpu")
+    runtime = runtime_of(model)
+    runtime.budget = _AlwaysStreaming(**vars(runtime.budget))
+    try:
+        yield model
+    finally:
+        noria.close(model)
+
+
+@torch.no_grad()
+def run(model, inputs, tokens=None):
+    """Greedy, or along `tokens`. Only `generate` knows how to drive every kind of cache."""
+    inputs = {k: v.to(model.dtype) if v.is_floating_point() else v for k, v in inputs.items()}
+    inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+    start = inputs["input_ids"].shape[1]
+    prefill = _unmasked(model(**inputs).logits.flatten(0, -2))
+    out = model.generate(
+        **inputs,
+        max_new_tokens=NEW_TOKENS,
+        do_sample=False,
+        num_beams=1,
+        eos_token_id=None,
+        prefix_allowed_tokens_fn=tokens and (lambda _, ids: [tokens[len(ids) - start]]),
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    first, *steps = map(_unmasked, out.logits)
+    if len(steps) != NEW_TOKENS - 1:
+        raise ValueError("It stops generating early")
+    return Run(out.sequences[0, start:].tolist(), torch.cat([prefill, first]), torch.cat(steps))
+
+
+def _unmasked(logits):
+    """Some models forbid tokens with the least float, which would swamp any norm."""
+    return logits.float().masked_fill(logits < -1e30, 0)
+
+
+def text_prompt(seed):
+    generator = torch.Generator().manual_seed(seed)
+    low, high = PLAIN_TOKENS.start, PLAIN_TOKENS.stop
+    return {"input_ids": torch.randint(low, high, (1, PROMPT_TOKENS), generator=generator)}
+
+
+def image_prompt(config, seed):
+    """What the type's processor would make of some text around an image of 4 by 4 patches."""
+    patch, generator = config.vision_config.patch_size, torch.Generator().manual_seed(seed)
+    inputs = {"pixel_values": torch.randn(1, 3, 4 * patch, 4 * patch, generator=generator)}
+    places = [config.image_token_id] * (16 if config.model_type == "llava" else 4)
+    is_qwen = config.model_type.startswith("qwen")
+    if is_qwen:  # it takes patches, each of two frames
+        places = [config.vision_start_token_id, *places, config.vision_end_token_id]
+        inputs["pixel_values"] = torch.randn(16, 3 * 2 * patch**2, generator=generator)
+        inputs["image_grid_thw"] = torch.tensor([[1, 4, 4]])
+    text = text_prompt(seed)["input_ids"]
+    ids = inputs["input_ids"] = torch.cat([text[:, :3], torch.tensor([places]), text[:, 3:]], dim=1)
+    if is_qwen:
+        inputs["mm_token_type_ids"] = (ids == config.image_token_id).long()
+    elif config.model_type == "gemma3":
+        inputs["token_type_ids"] = (ids == config.image_token_id).long()
+    elif config.model_type == "mistral3":
+        inputs["image_sizes"] = torch.tensor([[4 * patch, 4 * patch]])
+    return inputs

@@ -1,0 +1,45 @@
+"""The main families are equal to transformers. `python -m benchmarks architectures` has all."""
+
+import pytest
+
+from noria.modeling.runtime import Runtime
+from tests.architectures import WITH_IMAGE, Outcome, Result, check
+
+FAMILIES = {
+    "Llama": "llama llama4 llama4_text",
+    "Mistral": "mistral mistral3 mixtral",
+    "Qwen 2": "qwen2 qwen2_moe qwen2_vl qwen2_5_vl",
+    "Qwen 3": "qwen3 qwen3_moe qwen3_next qwen3_vl qwen3_vl_moe",
+    "Later Qwen": "qwen3_5 qwen3_5_moe qwen4_exp",
+    "DeepSeek": "deepseek_v2 deepseek_v3 deepseek_v32 deepseek_v4",
+    "GLM": "glm glm4 glm4_moe glm4v glm_moe_dsa",
+    "Gemma": "gemma2 gemma3 gemma3n_text gemma4",
+    "Phi": "phi phi3 phimoe",
+    "gpt-oss": "gpt_oss",
+    "Granite": "granite granitemoe granitemoehybrid",
+    "Kimi": "kimi_k25 kimi_linear",
+}
+
+
+@pytest.mark.parametrize("model_type", " ".join(FAMILIES.values()).split())
+def test_a_main_family_is_equal(model_type, tmp_path):
+    assert check(model_type, tmp_path) == Result(Outcome.EQUAL)
+
+
+@pytest.mark.parametrize("model_type", WITH_IMAGE)
+def test_a_prompt_with_an_image_is_equal(model_type, tmp_path):
+    assert check(model_type, tmp_path, with_image=True) == Result(Outcome.EQUAL)
+
+
+def test_a_type_that_cannot_work_is_refused_by_name(tmp_path):
+    assert check("rwkv", tmp_path).outcome is Outcome.REFUSED
+
+
+def test_the_check_sees_a_small_fault_in_decoding(tmp_path, monkeypatch):
+    multiply = Runtime.multiply
+
+    def slightly_off(runtime, x, *arguments):
+        return multiply(runtime, x, *arguments) * (1.001 if x.shape[-2] == 1 else 1)
+
+    monkeypatch.setattr(Runtime, "multiply", slightly_off)
+    assert check("llama", tmp_path).outcome is Outcome.WRONG
