@@ -20,7 +20,7 @@ CONFIGS = {
     "n-grams": {
         "model_type": "qwen4_exp_text", "num_hidden_layers": 4, "hidden_size": 512,
         "num_experts": 16, "vocab_size": 49152, "ple_layer_ids": [2], "ple_embed_dim": 2560,
-        "eos_token_id": 2, "indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 128,
+        "eos_token_id": 2, "indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 256,
         "indexer_budget": 2048, "indexer_compress_ratio": 4,
     },
 }  # fmt: skip

@@ -23,6 +23,14 @@ REFUSED = {
     "blt": "transformers cannot make a cache for it",
     "gemma4_assistant": "it is a draft head, which needs another model's states",
     "gemma4_unified_assistant": "it is a draft head, which needs another model's states",
+    **dict.fromkeys(
+        ("blip", "blip-2", "idefics", "instructblip", "instructblipvideo", "kosmos-2"),
+        "it does not generate from text alone",
+    ),
+    **dict.fromkeys(
+        ("diffusion_gemma", "pi0", "pi05", "shieldgemma2"),
+        "it does not generate text a token at a time",
+    ),
 }
 
 

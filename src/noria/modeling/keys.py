@@ -130,7 +130,7 @@ def _check_numbering(sources: dict[str, StoredTensor], wanted: torch.Tensor, sou
     shapes = [stored.shape for stored in sources.values()]
     usual = sorted(shapes)[len(shapes) // 2]
     for key, stored in sources.items():
-        if stacked and stored.shape != usual:
+        if stacked and len(keys) == len(wanted) and stored.shape != usual:
             raise NoriaError(
                 f"{source} has {key} with shape {list(stored.shape)} in {stored.file}, where the "
                 f"other experts have {list(usual)}. Download or copy that file again."
