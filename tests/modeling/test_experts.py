@@ -131,9 +131,13 @@ def test_one_type_may_come_packed_too(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_half_precision_errs_no_more_than_transformers(tmp_path, dtype):
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("mixtral", {"num_local_experts": 4}), ("deepseek_v3", DEEPSEEK | {"n_routed_experts": 4})],
+)
+def test_half_precision_errs_no_more_than_transformers(tmp_path, dtype, family, settings):
     # With every expert routed, rounding cannot flip a choice.
-    write_checkpoint(tmp_path, "mixtral", dtype, num_local_experts=4, num_experts_per_tok=4)
+    write_checkpoint(tmp_path, family, dtype, **settings, num_experts_per_tok=4)
     exact, theirs, ours = (
         prefill_and_decode(model, token_ids(24))
         for model in (in_memory(tmp_path), in_memory(tmp_path, dtype), streamed(tmp_path))

@@ -17,12 +17,16 @@ NAME = "noria_sdpa"
 _EXTRAS = ("position_bias", "softcap")  # all else that transformers' own function acts on
 
 
+def can_widen(model: PreTrainedModel, dtype: torch.dtype) -> bool:
+    if dtype == torch.float32 or model.config._attn_implementation != "sdpa":
+        return False
+    classes = {type(module) for module in model.modules() if isinstance(module, PreTrainedModel)}
+    return all(map(_accepts_another_name, classes))
+
+
 def widen_attention(model: PreTrainedModel, dtype: torch.dtype) -> None:
     config = model.config
-    if dtype == torch.float32 or config._attn_implementation != "sdpa":
-        return
-    classes = {type(module) for module in model.modules() if isinstance(module, PreTrainedModel)}
-    if not all(map(_accepts_another_name, classes)):
+    if not can_widen(model, dtype):
         return
     AttentionInterface.register(NAME, functools.partial(_attention, choose_kernels()))
     AttentionMaskInterface.register(NAME, sdpa_mask)  # without this, masks silently vanish
@@ -51,6 +55,8 @@ def _attention(
     attention_mask: torch.Tensor | None,
     **kwargs: Any,
 ) -> tuple[torch.Tensor, None]:
+    width = value.shape[3]
+    narrower = max(0, key.shape[3] - width)
     if query.shape[2] == 1:
         needs_gradient = query.requires_grad or key.requires_grad or value.requires_grad
         plain = not kwargs.get("dropout") and all(kwargs.get(name) is None for name in _EXTRAS)
@@ -59,13 +65,15 @@ def _attention(
             scale = query.shape[3] ** -0.5 if scale is None else scale
             if (out := kernels.attend(query, key, value, attention_mask, scale)) is not None:
                 return out, None
-    elif query.dtype == torch.bfloat16 and kernels.name == "amx":
+    elif query.dtype == torch.bfloat16 and kernels.name == "amx" and not narrower:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
     if attention_mask is not None and attention_mask.is_floating_point():
         attention_mask = attention_mask.float()
     if kwargs.get("position_bias") is not None:
         kwargs["position_bias"] = kwargs["position_bias"].float()
+    if narrower and query.shape[2] > 1:  # as in MLA. Unpadded, torch would hold every score
+        value = torch.nn.functional.pad(value, (0, narrower))
     out, _ = sdpa_attention_forward(
         module, query.float(), key.float(), value.float(), attention_mask, **kwargs
     )
-    return out.to(query.dtype), None
+    return out[..., :width].to(query.dtype).contiguous(), None

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from noria.modeling.attention import can_widen
+from noria.modeling.recurrent import recurrence
 from noria.modeling.roles import Bank
 from noria.planning.footprint import ModelShape
 from noria.planning.tiles import Matrix
@@ -55,13 +57,11 @@ def model_shape(
     ]
     widest = max([hidden, number("intermediate_size", "n_inner", "ffn_dim"), *sides])
 
-    # Recurrent layers have no one layout. Without their own kernels, transformers expands the
-    # state for every token, or each token against the others of its chunk.
-    state = number(
-        "state_size", "mamba_d_state", "ssm_state_size", "linear_key_head_dim", "linear_head_dim"
-    )
-    chunk = number("chunk_size", "mamba_chunk_size") if state else 0
-    state_width = state * max(2 * hidden, number("mamba_d_ssm"))
+    names = {type(module).__name__ for module in model.modules()}
+    by_channel = bool(number("linear_head_dim")) or any("DeltaAttention" in name for name in names)
+    scan = recurrence(number, hidden, by_channel)
+    kinds = list(getattr(config, "layer_types", None) or ())
+    recurrent_only = sum(kind in ("linear_attention", "mamba") for kind in kinds)
 
     kv_width, expanded_width = 2 * kv_heads * head_dim, 0
     if number("kv_lora_rank") and any(hasattr(m, "expand_kv") for m in model.modules()):
@@ -85,12 +85,15 @@ def model_shape(
         kv_width=kv_width,
         vocabulary=vocabulary,
         item_bytes=dtype.itemsize,
-        eager=config._attn_implementation == "eager",
+        eager=config._attn_implementation == "eager"
+        or (0 < number("v_head_dim") < head_dim and not can_widen(model, dtype)),
         windowed=bool(
             number("sliding_window", "attention_chunk_size") or getattr(config, "alibi", 0)
         ),
-        scan_width=5 * max(state_width, chunk * 2 * hidden),
-        state_width=2 * state_width,
+        scan_width=scan.scan_width,
+        scan_chunk=scan.chunk,
+        state_width=scan.state_width,
+        recurrent_only=recurrent_only if scan.state_width else 0,
         expanded_width=expanded_width,
         routed_experts=top_k,
         routed_share=top_k / max(1, experts),

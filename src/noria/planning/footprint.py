@@ -25,6 +25,8 @@ class ModelShape:
     windowed: bool = False  # some layers need a mask even without padding
     scan_width: int = 0  # numbers that a recurrent layer holds per token while it scans
     state_width: int = 0  # and per sequence, between passes
+    scan_chunk: int = 1  # it pads a prompt to a multiple of this
+    recurrent_only: int = 0  # layers that keep no keys or values
     expanded_width: int = 0  # keys and values that attention makes of one token's latent cache
     routed_experts: int = 0  # that a token uses in a layer
     routed_share: float = 0  # of all the routed weights
@@ -51,10 +53,9 @@ class PassShape(NamedTuple):
 def kv_bytes(model: ModelShape, shape: PassShape) -> int:
     if not shape.cached:
         return 0
-    per_layer = (
-        round_up(shape.context, KV_STEP) * model.kv_width * model.item_bytes + 4 * model.state_width
-    )
-    return shape.batch * model.layers * per_layer
+    history = round_up(shape.context, KV_STEP) * model.kv_width * model.item_bytes
+    attending = max(0, model.layers - model.recurrent_only)
+    return shape.batch * (attending * history + model.layers * 4 * model.state_width)
 
 
 def activation_bytes(model: ModelShape, shape: PassShape) -> int:
@@ -64,7 +65,9 @@ def activation_bytes(model: ModelShape, shape: PassShape) -> int:
     norm = tokens * model.hidden * 12
     # An activation function written out in Python, as GPT-2's is, has the most copies alive.
     feed_forward = tokens * (model.widest * 5 + model.expert_width) * item
-    scan = (tokens + 256 * shape.batch * (shape.tokens > 1)) * model.scan_width * 4
+    scanned = round_up(shape.tokens, model.scan_chunk if shape.tokens > 1 else 1)
+    states = 4 + 3 * (scanned // model.scan_chunk) * (model.scan_chunk > 1)  # one for each chunk
+    scan = shape.batch * (scanned * model.scan_width + states * model.state_width) * 4
     layer = max(norm, feed_forward, _attention_bytes(model, shape), scan + feed_forward)
 
     # The logits may be scaled or capped into a copy, and a loss makes three more in fp32.
