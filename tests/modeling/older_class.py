@@ -1,7 +1,7 @@
 """A model as it might come with a checkpoint that predates this transformers.
 
 It has a nested config that asks for flash attention, a module for each expert, a buffer that only
-`__init__` computes, a cache of its own under the old name, and no `generate`.
+`__init__` computes, a cache of its own under the old name, a list of tied keys, and no `generate`.
 """
 
 import torch
@@ -25,6 +25,7 @@ class OlderConfig(PreTrainedConfig):
     def __init__(self, text_config=None, linear_router=False, **kwargs):
         super().__init__(**kwargs)
         self.text_config, self.linear_router = InnerConfig(), linear_router
+        self.tie_word_embeddings = True
 
 
 class Expert(nn.Module):
@@ -47,6 +48,7 @@ class Layer(nn.Module):
         super().__init__()
         self.config, self.qkv = config, nn.Linear(64, 192)
         self.gate = (nn.Linear if config.linear_router else Gate)(64, 16)
+        self.shared_experts = Expert()
         self.experts = nn.ModuleList(Expert() for _ in range(16))
 
     def forward(self, x, history):
@@ -66,11 +68,12 @@ class Layer(nn.Module):
             tokens, ranks = torch.where(indices == number)
             if len(tokens) or self.config.linear_router:
                 out.index_add_(0, tokens, expert(flat[tokens]) * weights[tokens, ranks, None])
-        return out.view_as(x)
+        return out.view_as(x) + self.shared_experts(x)
 
 
 class OlderModel(PreTrainedModel):
     config_class = OlderConfig
+    _tied_weights_keys = ["lm_head.weight"]  # noqa: RUF012
 
     def __init__(self, config):
         super().__init__(config)
@@ -84,7 +87,7 @@ class OlderModel(PreTrainedModel):
         if isinstance(module, nn.Linear | nn.Embedding):
             module.weight.data.normal_(std=0.2)
 
-    def forward(self, input_ids, attention_mask=None, past_key_values=None, **kwargs):
+    def forward(self, input_ids, past_key_values=None, **kwargs):
         past = past_key_values or [[] for _ in self.layers]
         start = sum(key.shape[1] for key, _ in past[0])
         positions = torch.arange(start, start + input_ids.shape[1])

@@ -106,6 +106,11 @@ def test_a_prompt_reads_each_expert_once_in_file_order(mixtral, reads):
     assert firsts == sorted(firsts)
 
 
+def test_a_small_cache_still_reads_no_tile_twice_in_a_pass(folder, reads):
+    streamed(folder, 0.1)(token_ids(12))
+    assert len(reads) == len(set(reads)) > 30
+
+
 def test_a_model_that_fits_reads_nothing_per_token(mixtral):
     model = streamed(mixtral, 2)
     before = noria.stats(model).bytes_read

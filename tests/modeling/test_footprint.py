@@ -21,6 +21,7 @@ CASES = {
     "falcon_h1": {"mamba_d_ssm": 256, "mamba_n_heads": 8, "mamba_d_head": 32},
     "mixtral": SMALL | {"num_experts_per_tok": 6},
     "deepseek_v3": SMALL | DEEPSEEK,
+    "deepseek_v32": SMALL | DEEPSEEK | {"index_topk": 16},
     "llama4_text": SMALL | LLAMA4,
 }
 

@@ -21,7 +21,15 @@ from noria.generation.images import encode_with_images
 from noria.modeling.loader import runtime_of
 from noria.modeling.options import Options
 from noria.streaming.readers import Readers
-from tests.checkpoints import TINY, assert_same_logits, streamed, token_ids, write_tokenizer
+from tests.checkpoints import (
+    TINY,
+    assert_same_logits,
+    edit_tensors,
+    streamed,
+    token_ids,
+    write_tokenizer,
+)
+from tests.tiny_configs import tiny_config
 
 VISION = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
 VISION |= {"num_attention_heads": 2, "image_size": 32, "patch_size": 8}
@@ -81,6 +89,19 @@ def test_the_budget_counts_the_tower(llava):
     with pytest.raises(noria.NoriaError, match=r"500 images.*least that would do"):
         model.generate(token_ids(), pixel_values=torch.zeros(500, 3, 32, 32), max_new_tokens=1)
     assert runtime_of(model).stats().passes == 0
+
+
+def test_a_tower_may_be_absent_but_not_incomplete(tmp_path):
+    config = tiny_config("qwen3_5")
+    AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path)
+    edit_tensors(tmp_path, lambda ts: {k: t for k, t in ts.items() if "0.attn.proj.bias" not in k})
+    with pytest.raises(noria.NoriaError, match=r"lacks .*visual\.blocks\.0\.attn\.proj\.bias"):
+        noria.load(tmp_path)
+    edit_tensors(tmp_path, lambda ts: {k: t for k, t in ts.items() if "visual" not in k})
+    model = noria.load(tmp_path)
+    assert model(torch.tensor([[5, 6]])).logits.isfinite().all()
+    with pytest.raises(noria.NoriaError, match="no vision tower"):
+        model(torch.tensor([[5, 6]]), pixel_values=torch.zeros(1, 3, 32, 32))
 
 
 def test_run_answers_about_an_image(llava, whole, inputs):

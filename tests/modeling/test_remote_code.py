@@ -4,7 +4,9 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import save_file
+from transformers import DynamicCache
 
+from noria import NoriaError
 from noria.generation.answer import answer
 from noria.modeling.loader import runtime_of
 from noria.streaming.expert_cache import ExpertCache
@@ -21,10 +23,15 @@ def pair(request, tmp_path, monkeypatch):
     config = older_class.OlderConfig(linear_router=request.param)
     config._attn_implementation = config.text_config._attn_implementation = "eager"
     torch.manual_seed(0)
+    tied = {"lm_head.weight": "embed_tokens.weight"}
+    monkeypatch.setattr(older_class.OlderModel, "_tied_weights_keys", tied)
     reference = older_class.OlderModel(config).requires_grad_(False)
     folder = tmp_path / "older"
     folder.mkdir()
-    save_file(reference.state_dict(), folder / "model.safetensors")
+    save_file(
+        {k: t for k, t in reference.state_dict().items() if k not in tied},
+        folder / "model.safetensors",
+    )
     shutil.copy(older_class.__file__, folder)
     classes = {
         "AutoConfig": "older_class.OlderConfig",
@@ -41,6 +48,15 @@ def test_an_older_class_generates_what_it_computes_without_a_cache(pair):
     expected = reference(out.sequences[:, :-1]).logits[:, 5:]
     torch.testing.assert_close(torch.stack(out.logits, dim=1), expected, atol=1e-4, rtol=0)
     assert answer(model, ids[0].tolist(), 5, 0).token_ids == expected[0].argmax(-1).tolist()
+
+
+def test_what_an_older_class_cannot_do_is_named(pair):
+    model = pair[0]
+    with pytest.raises(NoriaError, match="num_beams"):
+        model.generate(token_ids(), max_new_tokens=2, num_beams=2)
+    model.layers[0].register_forward_pre_hook(lambda *_: DynamicCache.from_legacy_cache(None))
+    with pytest.raises(NoriaError, match=r"does not work with transformers.*from_legacy_cache"):
+        model(token_ids())
 
 
 def test_with_a_module_per_expert_only_the_routed_are_read_and_all_at_once(pair, monkeypatch):

@@ -80,6 +80,8 @@ def _fit(
             return model, *bind_keys(model, index.tensors, dtype, name)
         except MissingTensors as error:
             errors.append(error)
+            if any("vision" in key or "visual" in key for key in index.tensors):
+                break  # a tower that lacks a part is damaged, not absent
     raise errors[0]
 
 

@@ -28,9 +28,11 @@ def route_experts(model: PreTrainedModel, banks: Sequence[Bank], runtime: Runtim
             module.config._experts_implementation_internal = NAME  # type: ignore[union-attr]
             vars(module)["_noria"] = runtime, bank, _SharedExpert.beside(parent)
         elif isinstance(module, torch.nn.ModuleList | torch.nn.ModuleDict):
-            for name, router in parent.named_children():
-                if name in ("gate", "router"):
-                    router.register_forward_hook(functools.partial(_overhear, runtime, bank))
+            router = parent._modules.get("gate") or parent._modules.get("router")
+            if router is not None:
+                router.register_forward_hook(functools.partial(_overhear, runtime, bank))
+                if shared := _SharedExpert.beside(parent):
+                    router.register_forward_hook(shared.start_after_router)
         else:
             holder = module if bank.packed else parent
             holder.register_forward_pre_hook(functools.partial(_overhear, runtime, bank))
@@ -130,8 +132,13 @@ class _SharedExpert:
         return shared
 
     def start(self, x: torch.Tensor) -> None:
-        self._output = self._forward(x) if self._follows else None
-        self._input = x
+        module: Any = self._module()
+        is_safe = self._follows and not module._forward_pre_hooks  # one might write to the input
+        self._output, self._input = self._forward(x) if is_safe else None, x
+
+    def start_after_router(self, _: torch.nn.Module, inputs: Any, __: Any) -> None:
+        if inputs and isinstance(inputs[0], torch.Tensor):
+            self.start(inputs[0])
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         early, output = self._input, self._output

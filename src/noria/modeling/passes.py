@@ -12,6 +12,7 @@ import torch
 from transformers import Cache, PreTrainedModel
 
 from noria.errors import NoriaError
+from noria.modeling.remote import outdated
 from noria.modeling.runtime import Runtime
 from noria.modeling.shape import context_limit, count_patches
 from noria.planning.footprint import PassShape
@@ -35,6 +36,8 @@ def watch_passes(model: PreTrainedModel, runtime: Runtime) -> None:
 
 def _reorder_cache(runtime: Runtime, cache: Cache, beams: torch.LongTensor) -> Cache:
     """Beam search replaces the whole cache between passes, which could double the heap."""
+    if not hasattr(cache, "reorder_cache"):
+        raise NoriaError("Beam search cannot reorder this model's own cache. Set num_beams to 1.")
     if runtime.stage or type(cache).reorder_cache is not Cache.reorder_cache:
         cache.reorder_cache(beams)
         return cache
@@ -55,6 +58,7 @@ class _Pass:
         self.__signature__ = inspect.signature(getattr(module, method))  # generate reads it
         self.__name__ = method
         self._names = list(self.__signature__.parameters)
+        self._takes_images = any("pixel" in name or "image" in name for name in self._names)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module, runtime = self._module(), self._runtime
@@ -75,7 +79,14 @@ class _Pass:
                 kind = self._kind + " with images" * bool(images)
             else:
                 shape, kind = PassShape(1, 2, 2, 0, False, images=images, patches=patches), ENCODING
-            out = runtime.run_pass(kind, shape, cache, lambda: method(module, *args, **kwargs))
+            if images and not (self._takes_images or module.is_remote_code()):
+                raise NoriaError("This model has no vision tower, and would ignore the image.")
+            try:
+                out = runtime.run_pass(kind, shape, cache, lambda: method(module, *args, **kwargs))
+            except (AttributeError, ImportError) as error:
+                if module.is_remote_code():
+                    raise outdated(module.config, error) from error
+                raise
             if (cache := _cache_in(out) if cache is None else cache) is not None:
                 runtime.count_cache(cache, shape)
             return out

@@ -7,8 +7,15 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.nn.modules.module import register_module_parameter_registration_hook
+import transformers
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
 from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+
+from noria.errors import NoriaError, first_line
 
 
 @contextlib.contextmanager
@@ -21,9 +28,31 @@ def without_parameters() -> Iterator[None]:
             return None
         return torch.nn.Parameter(parameter.to("meta"), requires_grad=False)
 
-    hook = register_module_parameter_registration_hook(to_meta)  # type: ignore[arg-type]
-    with hook, torch.random.fork_rng(devices=[]):
+    def name_the_tied(module: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
+        """Older classes list their tied heads, and transformers wants what each is tied to."""
+        heads = getattr(module, "_tied_weights_keys", None)
+        if isinstance(heads, list) and child is not None and threading.get_ident() == thread:
+            for path, inner in child.named_modules(prefix=name):
+                if isinstance(inner, torch.nn.Embedding):
+                    vars(module)["_tied_weights_keys"] = dict.fromkeys(heads, f"{path}.weight")
+                    return
+
+    with (
+        register_module_parameter_registration_hook(to_meta),  # type: ignore[arg-type]
+        register_module_module_registration_hook(name_the_tied),
+        torch.random.fork_rng(devices=[]),
+    ):
         yield
+
+
+def outdated(config: PreTrainedConfig, error: Exception) -> NoriaError:
+    fix = "Ask its makers for a newer version"
+    if config.model_type in CONFIG_MAPPING_NAMES:
+        fix = "transformers has this type built in, so leave out trust_remote_code"
+    return NoriaError(
+        f"The code that came with this {config.model_type!r} model does not work with transformers "
+        f"{transformers.__version__}: {first_line(error)}. {fix}."
+    )
 
 
 def avoid_flash_attention(config: PreTrainedConfig) -> None:
@@ -52,11 +81,15 @@ def _inputs_under_old_names(
     input_ids: torch.LongTensor,
     next_sequence_length: int | None = None,
     cache: Any = None,
+    attention_mask: Any = None,
     **kwargs: Any,
 ) -> dict[str, Any]:
     """`generate` passes `cache`, which an older class would ignore, and so forget the prompt."""
     length = None if cache is None else next_sequence_length
-    inputs = GenerationMixin.prepare_inputs_for_generation(self, input_ids, length, cache, **kwargs)
+    inputs = GenerationMixin.prepare_inputs_for_generation(
+        self, input_ids, length, cache, attention_mask, **kwargs
+    )
     inputs["past_key_values"] = inputs.pop("cache", None)
     parameters = inspect.signature(self.forward).parameters
-    return {name: value for name, value in inputs.items() if name in parameters}
+    takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {name: value for name, value in inputs.items() if takes_any or name in parameters}

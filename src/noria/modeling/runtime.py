@@ -177,11 +177,13 @@ class Runtime:
     def explaining_out_of_memory(self) -> contextlib.AbstractContextManager[None]:
         return explaining_out_of_memory(self.budget)
 
-    def route(self, uses: Mapping[int, int], tokens: int, in_any_order: bool) -> list[int]:
+    def route(
+        self, uses: Mapping[int, int], tokens: int, in_any_order: bool, first: range | None = None
+    ) -> list[int]:
         """See `Supply.route`."""
         with self.lock:
             self.check_usable()
-            return self.supply.route(uses, tokens, in_any_order)
+            return self.supply.route(uses, tokens, in_any_order, first)
 
     def multiply(
         self,

@@ -95,6 +95,7 @@ def model_shape(
         state_width=scan.state_width,
         recurrent_only=recurrent_only if scan.state_width else 0,
         expanded_width=expanded_width,
+        index_heads=number("index_n_heads", "indexer_n_heads", "index_num_heads"),
         routed_experts=top_k,
         routed_share=top_k / max(1, experts),
         expert_width=expert_width,

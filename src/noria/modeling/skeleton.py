@@ -9,7 +9,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel, initialization
 
 from noria.errors import NoriaError, first_line
-from noria.modeling.remote import add_generate, avoid_flash_attention, without_parameters
+from noria.modeling.remote import add_generate, avoid_flash_attention, outdated, without_parameters
 
 _building = threading.Lock()  # transformers sets torch's default dtype while it builds
 
@@ -30,6 +30,8 @@ def build_skeleton(
                 config, dtype=dtype, trust_remote_code=trust_remote_code
             )
     except Exception as error:  # each model class checks its config in its own way
+        if is_remote:
+            raise outdated(config, error) from error
         raise NoriaError(
             f"transformers cannot build {name} from its config.json: {first_line(error)}."
         ) from error

@@ -133,7 +133,9 @@ def _whole(weight: StreamedWeight, operator: str) -> Tensor:
 
 
 def _refuse(weight: StreamedWeight, action: str) -> NoReturn:
-    raise NoriaError(f"{action} {weight.label}. {HOW_TO_CHANGE}")
+    experts = " An adapter cannot target packed experts; give it other target_modules."
+    hint = experts * (weight.stack.is_routed and weight.like.ndim == 3)
+    raise NoriaError(f"{action} {weight.label}. {HOW_TO_CHANGE}{hint}")
 
 
 def _product(
@@ -237,15 +239,16 @@ def _bmm(x: Any, weight: Any) -> Any:
     if x.ndim != 3 or (len(x), x.shape[2]) != weight.like.shape[:2]:
         return NotImplemented
     out = x.new_zeros(*x.shape[:2], weight.like.shape[2])
-    if not weight.stack.is_routed:
+    if not weight.stack.is_routed or batch.step < batch.for_mm.rows:
         for index in range(len(x)):
             out[index] = _product(x[index], weight, linear=False, index=index)
         return out
     live = x.any(dim=-1)
     counts = {index: count for index, count in enumerate(live.sum(dim=-1).tolist()) if count}
-    experts = {index: weight.stack.expert_at(batch.first + index * batch.step) for index in counts}
-    weight.runtime.route({experts[i]: counts[i] for i in counts}, max(1, x.shape[1]), False)
-    for index in counts:
+    indices = {weight.stack.expert_at(batch.first + index * batch.step): index for index in counts}
+    uses = {expert: counts[index] for expert, index in indices.items()}
+    for expert in weight.runtime.route(uses, max(1, x.shape[1]), True, weight.stack.matrices):
+        index = indices[expert]
         out[index, live[index]] = _product(x[index, live[index]], weight, linear=False, index=index)
     return out
 

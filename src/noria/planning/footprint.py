@@ -28,6 +28,7 @@ class ModelShape:
     scan_chunk: int = 1  # it pads a prompt to a multiple of this
     recurrent_only: int = 0  # layers that keep no keys or values
     expanded_width: int = 0  # keys and values that attention makes of one token's latent cache
+    index_heads: int = 0  # of a sparse attention's indexer, which scores every pair
     routed_experts: int = 0  # that a token uses in a layer
     routed_share: float = 0  # of all the routed weights
     expert_width: int = 0  # numbers that routing holds per token
@@ -94,8 +95,9 @@ def _attention_bytes(model: ModelShape, shape: PassShape) -> int:
     keys = history * model.kv_width * (item + 4)  # the cache grows by a copy, and is widened
     keys += history * model.expanded_width * (2 * item + 4)
     eager = model.eager or shape.eager
-    masked = shape.masked or model.windowed or 1 < shape.tokens < shape.context
+    masked = shape.masked or model.windowed or model.index_heads or 1 < shape.tokens < shape.context
     if eager or (masked and shape.tokens > 1):
         keys += history * 2 * width * 4  # shared heads are repeated
     pairs = tokens * shape.context
-    return queries + keys + pairs * (12 * (masked or eager) + 16 * model.heads * eager)
+    masks = 12 * bool(masked or eager) + 16 * bool(model.index_heads)
+    return queries + keys + pairs * (masks + 16 * max(model.heads * eager, model.index_heads))

@@ -17,7 +17,7 @@ from noria.planning.tiles import Part
 from noria.streaming.accelerator import Accelerator
 from noria.streaming.device_experts import DeviceExperts
 from noria.streaming.device_stage import DeviceStage
-from noria.streaming.expert_cache import ExpertCache
+from noria.streaming.expert_cache import MOST_READS, ExpertCache
 from noria.streaming.readers import on_reader_thread
 from noria.streaming.store import TileStore
 from noria.streaming.trace import Trace
@@ -104,22 +104,33 @@ class Supply:
             if self.experts and not self.stage:
                 self.experts.load_all()
 
-    def route(self, uses: Mapping[int, int], tokens: int, in_any_order: bool) -> list[int]:
+    def route(
+        self, uses: Mapping[int, int], tokens: int, in_any_order: bool, first: range | None = None
+    ) -> list[int]:
         """Starts reading a layer's experts, given how many of its `tokens` each one takes.
 
         Returns the order to use them in: the cached ones, then the rest as the files have them.
+        A caller that takes one matrix of every expert before the next names the `first` each time.
         """
         assert self.experts
         tiling, cache = self.tiling, self.device_experts or self.experts
         tiles = {expert: tiling.tiles_of_expert(expert) for expert in uses}
 
         def turn(expert: int) -> tuple[bool, str, int]:
-            first = tiling.matrices[tiling.expert_matrices[expert][0]]
-            return not all(t in cache.slots.held for t in tiles[expert]), first.file, first.offset
+            start = tiling.matrices[tiling.expert_matrices[expert][0]]
+            return not all(t in cache.slots.held for t in tiles[expert]), start.file, start.offset
 
         order = sorted(uses, key=turn if in_any_order else None)
-        self.experts.popularity.add(uses, tokens)
-        cache.expect([tile for expert in order for tile in tiles[expert]])
+        wanted, is_new = [tile for expert in order for tile in tiles[expert]], True
+        if first is not None and order:
+            is_new = tiling.expert_matrices[order[0]][0] in first
+            now = [tile for tile in wanted if tiling.matrix[tile] in first]
+            # The other matrices are read ahead only if they will still be there in their turn.
+            fit = is_new and len(wanted) <= min(cache.slots.count, MOST_READS)
+            wanted = now + [tile for tile in wanted if fit and tiling.matrix[tile] not in first]
+        if is_new:
+            self.experts.popularity.add(uses, tokens)
+        cache.expect(wanted)
         self._routed = uses
         return order
 
