@@ -63,7 +63,11 @@ class RandomWeights:
         values = self._random.standard_normal(2**25, dtype=np.float32) * np.float32(0.02)
         self._pool = (values.view(np.uint32) >> 16).astype(np.uint16)
 
-    def __call__(self, shape: tuple[int, ...]) -> np.ndarray:
+    def __call__(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+        if "embed_tokens" in name or "token_embd" in name:
+            # 256 times larger. Otherwise attention's average swamps the token, every token goes to
+            # the same experts, and any cache hits 99% of the time.
+            return self("", shape) + np.uint16(8 << 7)
         if len(shape) == 1:
             return np.full(shape, 0x3F80, dtype=np.uint16)  # ones, for norms
         if (count := math.prod(shape)) < len(self._pool) // 2:
@@ -132,8 +136,8 @@ def write_shards(
         text += b" " * (-len(text) % 8)
         with (folder / file).open("wb") as out:
             out.write(len(text).to_bytes(8, "little") + text)
-            for shape in () if sparse else shard.values():
-                out.write(weights(shape).data)
+            for name, shape in () if sparse else shard.items():
+                out.write(weights(name, shape).data)
             out.truncate(8 + len(text) + end)
     index = {
         "metadata": {"total_size": 2 * sum(map(math.prod, shapes.values()))},
@@ -178,8 +182,10 @@ def fill_gguf(writer, shapes: dict[str, tuple[int, ...]]) -> None:
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     weights = RandomWeights()
-    for shape in shapes.values():
-        writer.write_tensor_data(np.ones(shape, np.float32) if len(shape) == 1 else weights(shape))
+    for name, shape in shapes.items():
+        writer.write_tensor_data(
+            np.ones(shape, np.float32) if len(shape) == 1 else weights(name, shape)
+        )
     writer.close()
 
 

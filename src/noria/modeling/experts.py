@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 from transformers.integrations.moe import ExpertsInterface
 
+from noria.modeling.lookahead import Lookahead
 from noria.modeling.roles import Bank
 from noria.modeling.runtime import Runtime
 from noria.modeling.weight import product_with_one
@@ -20,13 +21,15 @@ _SHARED = ("shared_experts", "shared_expert", "shared_mlp")
 
 
 def route_experts(model: PreTrainedModel, banks: Sequence[Bank], runtime: Runtime) -> None:
+    lookahead = Lookahead(runtime)
     for bank in banks:
         module = model.get_submodule(bank.path)
         parent = model.get_submodule(bank.path.rpartition(".")[0])
         if hasattr(module, "has_gate"):  # transformers lets us compute these
             ExpertsInterface.register(NAME, _experts_forward)
             module.config._experts_implementation_internal = NAME  # type: ignore[union-attr]
-            vars(module)["_noria"] = runtime, bank, _SharedExpert.beside(parent)
+            vars(module)["_noria"] = runtime, bank, lookahead, _SharedExpert.beside(parent)
+            lookahead.add(bank, parent)
         elif isinstance(module, torch.nn.ModuleList | torch.nn.ModuleDict):
             router = parent._modules.get("gate") or parent._modules.get("router")
             if router is not None:
@@ -73,9 +76,11 @@ def _experts_forward(
     if not order:
         return torch.zeros_like(hidden_states)
     if "_noria" in vars(module):  # not so where the experts are too small to stream
-        runtime, bank, shared = module._noria
+        runtime, bank, lookahead, shared = module._noria
         uses = {bank.experts[expert]: len(routes[expert]) for expert in order}
         order = [e - bank.experts.start for e in runtime.route(uses, tokens, in_any_order=True)]
+        if runtime.in_pass:
+            lookahead.step(bank, uses, hidden_states)
         if shared:
             shared.start(hidden_states)
 

@@ -195,7 +195,7 @@ class Runtime:
     ) -> torch.Tensor:
         with self.lock:
             if self.in_pass:  # the path of every token, so no context manager
-                if self.heap.tight:
+                if self.heap.tight and not (stack.is_routed and x.numel() == x.shape[-1]):
                     self.heap.tidy()
                 return self.supply.multiply(x, parts, operand, bias)
             tokens = x.numel() // x.shape[-1]

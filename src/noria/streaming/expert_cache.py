@@ -3,7 +3,7 @@
 import ctypes
 from array import array
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from noria.kernels.product import Pieces
 from noria.planning.budget import uses_huge_pages
@@ -40,6 +40,7 @@ class ExpertCache:
             return
         self.expect(())
         self._interrupted = True
+        self._finish_reads()
 
         def move(tile: int, old: int, new: int) -> None:
             ctypes.memmove(self.slot_address(new), self.slot_address(old), self.tiling.span[tile])
@@ -55,10 +56,19 @@ class ExpertCache:
             self.readers.cancel()
             self._pending.clear()
             self.slots.rebuild()
-        self._finish_reads()
         self._queue, self._wanted = deque(tiles), set(tiles)
+        for tile in [tile for tile, (read, _) in self._pending.items() if read.done]:
+            self._finish(tile)
         self._top_up()
         self._interrupted = False
+
+    def expect_also(self, tiles: Sequence[int]) -> None:
+        self._queue.extend(tiles)
+        self._wanted.update(tiles)
+        self.release(())
+
+    def in_flight(self) -> Container[int]:
+        return self._pending.keys()
 
     def load_all(self) -> None:
         tiling = self.tiling

@@ -114,11 +114,13 @@ class Supply:
         """
         assert self.experts
         tiling, cache = self.tiling, self.device_experts or self.experts
+        coming = self.experts.in_flight()
         tiles = {expert: tiling.tiles_of_expert(expert) for expert in uses}
 
-        def turn(expert: int) -> tuple[bool, str, int]:
+        def turn(expert: int) -> tuple[bool, bool, str, int]:
             start = tiling.matrices[tiling.expert_matrices[expert][0]]
-            return not all(t in cache.slots.held for t in tiles[expert]), start.file, start.offset
+            held = sum(tile in cache.slots.held or tile in coming for tile in tiles[expert])
+            return held < len(tiles[expert]), tiles[expert][0] in coming, start.file, start.offset
 
         order = sorted(uses, key=turn if in_any_order else None)
         wanted, is_new = [tile for expert in order for tile in tiles[expert]], True
@@ -133,6 +135,22 @@ class Supply:
         cache.expect(wanted)
         self._routed = uses
         return order
+
+    @property
+    def has_idle_disk(self) -> bool:
+        """Whether only experts are read, into a cache with room for two layers' misses."""
+        _, resident, _, slots, _ = self.placement
+        is_dense_resident = not self.stage and resident >= self.tiling.scanned_tiles
+        return is_dense_resident and 2 * MOST_READS <= slots < self.tiling.routed_tiles
+
+    def is_cached(self, expert: int) -> bool:
+        assert self.experts
+        return all(tile in self.experts.slots.held for tile in self.tiling.tiles_of_expert(expert))
+
+    def read_ahead(self, experts: Sequence[int]) -> None:
+        """Reads a guess at the next layer's experts, after those of this one."""
+        assert self.experts
+        self.experts.expect_also([t for e in experts for t in self.tiling.tiles_of_expert(e)])
 
     def multiply(
         self, x: torch.Tensor, parts: Sequence[Part], operand: Operand, bias: torch.Tensor | None
