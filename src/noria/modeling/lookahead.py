@@ -22,6 +22,7 @@ class Lookahead:
         self._next: dict[Bank, tuple[Bank, weakref.ref[torch.Tensor]]] = {}
         self._last: Bank | None = None
         self._records = [0.7] * runtime.budget.model.routed_experts  # by rank
+        self._counts = [4] * len(self._records)  # the first record weighs as that many guesses
         self._guesses: dict[int, int] = {}  # the rank of each expert that was not cached
 
     def add(self, bank: Bank, block: torch.nn.Module) -> None:
@@ -38,7 +39,8 @@ class Lookahead:
         guesses, self._guesses, supply = self._guesses, {}, self._runtime.supply
         for expert, rank in guesses.items():
             if expert in bank.experts:
-                self._records[rank] += ((expert in routed) - self._records[rank]) / _MEMORY
+                self._counts[rank] = count = min(_MEMORY, self._counts[rank] + 1)
+                self._records[rank] += ((expert in routed) - self._records[rank]) / count
         if len(x) > 1 or bank not in self._next or not supply.has_idle_disk:
             return
         following, reference = self._next[bank]
