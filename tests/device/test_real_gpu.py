@@ -75,6 +75,12 @@ def test_a_long_prompt_evicts_and_the_allocator_keeps_to_the_budget(large, devic
     assert device.reserved() - before < 2**27
 
 
+@pytest.mark.parametrize(("host", "card"), [(0, 0), (0.4, 0.5), (0, 2)])
+def test_experts_match_in_both_caches(mixtral, device, host, card):
+    ours = logits_of(on_device(mixtral, host, card, device=device))
+    torch.testing.assert_close(ours, logits_of(in_memory(mixtral)), atol=1e-4, rtol=0)
+
+
 def test_backward_matches(llama, reference, device):
     gradients = []
     for model in (on_device(llama, 0.3, 1, device=device), reference):

@@ -72,7 +72,7 @@ class Supply:
         """Whatever shrinks does so before anything grows."""
         if placement == self.placement:
             return
-        old, self.placement = self.placement, Placement(-1, 0)  # until it is all done
+        old, self.placement = self.placement, Placement(0, 0)  # until it is all done
         self._resize_caches(*map(min, old[3:], placement[3:]))
         self._dense.place(placement)
         self._resize_caches(*placement[3:])
