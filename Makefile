@@ -14,8 +14,9 @@ demo: install
 	echo "noria run $(DEMO) 'Why is the sky blue?' --memory $$memory --max-tokens 200" && \
 	$(BIN)/noria run $(DEMO) "Why is the sky blue?" --memory $$memory --max-tokens 200
 
+# Two processes share the cores, so torch's idle threads must not spin.
 test: install
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .
