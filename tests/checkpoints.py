@@ -104,3 +104,13 @@ def assert_same_logits(model, reference, ids=None):
     ours, theirs = prefill_and_decode(model, ids), prefill_and_decode(reference, ids)
     assert theirs.std() > 0.01, "logits this flat would hide a fault"
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+
+
+def assert_rounds_no_worse(model, folder, ids):
+    """Against fp32, at most 1.5 times transformers' own error in the model's dtype."""
+    exact, theirs, ours = (
+        prefill_and_decode(each, ids)
+        for each in (in_memory(folder), in_memory(folder, model.dtype), model)
+    )
+    assert model.dtype != torch.float32
+    assert (ours - exact).norm() <= 1.5 * (theirs - exact).norm()

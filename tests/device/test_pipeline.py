@@ -2,7 +2,6 @@
 
 import gc
 import itertools
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,15 +14,16 @@ import noria
 from noria.generation.answer import answer
 from noria.generation.speed import measure_speed
 from noria.modeling.loader import runtime_of
-from noria.streaming.device_stage import DeviceStage
 from noria.streaming.uplink import Uplink
 from tests.checkpoints import (
+    assert_rounds_no_worse,
     assert_same_logits,
     in_memory,
     prefill_and_decode,
     token_ids,
     write_checkpoint,
 )
+from tests.interrupts import interrupt_at
 from tests.simulated import LiveBytes, SimulatedDevice, budgets, on_device
 
 SHARES = (0, 0.3, 0.7, 2)
@@ -71,10 +71,9 @@ def test_logits_match_at_every_pair_of_budgets_with_no_tile_held_twice(
 )  # fmt: skip
 def test_half_precision_errs_no_more_than_transformers(tmp_path, family, stored, dtype):
     folder, ids = write_checkpoint(tmp_path, family, getattr(torch, stored)), token_ids(24)
-    exact = prefill_and_decode(in_memory(folder), ids)
-    theirs = prefill_and_decode(in_memory(folder, getattr(torch, dtype)), ids)
-    ours = prefill_and_decode(on_device(folder, dtype=dtype), ids)
-    assert (ours - exact).norm() <= 1.5 * (theirs - exact).norm()
+    model = on_device(folder, dtype=dtype)
+    assert model.dtype == getattr(torch, dtype)
+    assert_rounds_no_worse(model, folder, ids)
 
 
 def test_tiles_give_way_to_a_large_pass_move_to_ram_and_come_back(llama, reference):
@@ -139,26 +138,6 @@ actions = st.one_of(
 )
 
 
-def interrupt_at(step, call):
-    """Raises KeyboardInterrupt at that line of the stage's own code."""
-    lines, file = itertools.count(), DeviceStage.place.__code__.co_filename
-
-    def trace(frame, event, argument):
-        if frame.f_code.co_filename != file:
-            return None
-        if event == "line" and next(lines) == step:
-            raise KeyboardInterrupt
-        return trace
-
-    sys.settrace(trace)
-    try:
-        call()
-    except KeyboardInterrupt:
-        pass
-    finally:
-        sys.settrace(None)
-
-
 @settings(max_examples=25)
 @given(st.lists(actions, max_size=8), st.sampled_from(SHARES), st.sampled_from([0.7, 1.2]))
 def test_any_order_of_use_and_any_interruption_leaves_it_right(llama, reference, steps, host, card):
@@ -174,7 +153,7 @@ def test_any_order_of_use_and_any_interruption_leaves_it_right(llama, reference,
                 low, high = sorted(int(share * (len(theirs) - 1)) for share in (a, b))
                 assert torch.equal(ours[low : high + 1].clone(), theirs[low : high + 1])
             case "interrupt", line:
-                interrupt_at(line, lambda: model(token_ids(100 if line % 2 else 1)))
+                interrupt_at(line, "device_stage.py", model, token_ids(100 if line % 2 else 1))
     assert_same_logits(model, reference)
 
 

@@ -1,9 +1,7 @@
 """Mixtures of experts, in every layout: equal output, and only routed experts are read."""
 
 import errno
-import itertools
 import shutil
-import sys
 
 import pytest
 import torch
@@ -14,6 +12,7 @@ from noria.modeling.loader import runtime_of
 from noria.streaming.expert_cache import ExpertCache
 from noria.system import Handle
 from tests.checkpoints import (
+    assert_rounds_no_worse,
     assert_same_logits,
     edit_tensors,
     in_memory,
@@ -23,6 +22,7 @@ from tests.checkpoints import (
     token_ids,
     write_checkpoint,
 )
+from tests.interrupts import interrupt_at
 
 SMALL = {"intermediate_size": 96, "num_experts_per_tok": 2}
 DEEPSEEK = {
@@ -143,11 +143,7 @@ def test_one_type_may_come_packed_too(tmp_path):
 def test_half_precision_errs_no_more_than_transformers(tmp_path, dtype, family, settings):
     # With every expert routed, rounding cannot flip a choice.
     write_checkpoint(tmp_path, family, dtype, **settings, num_experts_per_tok=4)
-    exact, theirs, ours = (
-        prefill_and_decode(model, token_ids(24))
-        for model in (in_memory(tmp_path), in_memory(tmp_path, dtype), streamed(tmp_path))
-    )
-    assert (ours - exact).norm() <= 1.5 * (theirs - exact).norm()
+    assert_rounds_no_worse(streamed(tmp_path), tmp_path, token_ids(24))
 
 
 def test_the_shared_expert_runs_once_and_before_the_routed_ones_arrive(tmp_path, monkeypatch):
@@ -220,21 +216,8 @@ def test_ctrl_c_at_any_line_of_the_cache_leaves_it_right(mixtral):
     model, ids = streamed(mixtral, 0.25), token_ids(3)
     expected = model(ids).logits
     for step in range(1, 1500, 13):
-        lines = itertools.count()
-
-        def trace(frame, event, argument, lines=lines, step=step):
-            if not frame.f_code.co_filename.endswith(("expert_cache.py", "slots.py")):
-                return None
-            if event == "line" and next(lines) == step:
-                raise KeyboardInterrupt
-            return trace
-
-        sys.settrace(trace)
-        try:
-            with pytest.raises(KeyboardInterrupt):
-                model(token_ids(40 if step % 2 else 9, seed=step))
-        finally:
-            sys.settrace(None)
+        prompt = token_ids(40 if step % 2 else 9, seed=step)
+        assert interrupt_at(step, ("expert_cache.py", "slots.py"), model, prompt)
         assert torch.equal(model(ids).logits, expected)
 
 
