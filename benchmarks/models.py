@@ -115,12 +115,13 @@ def write_llama(folder: Path, size: str, sparse: bool) -> None:
 def write_shards(
     folder: Path, config: dict[str, object], shapes: dict[str, tuple[int, ...]], sparse: bool
 ) -> None:
+    """In bf16, but for the bytes of a sparse file's quantised weights."""
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     shards: list[dict[str, tuple[int, ...]]] = []
     filled = math.inf
     for name, shape in shapes.items():
-        if filled > 2**30:
+        if filled > 2**30 * (16 if sparse else 1):
             shards, filled = [*shards, {}], 0
         shards[-1][name] = shape
         filled += math.prod(shape)
@@ -130,8 +131,9 @@ def write_shards(
         homes |= dict.fromkeys(shard, file)
         header, end = {"__metadata__": {"format": "pt"}}, 0
         for name, shape in shard.items():
-            start, end = end, end + 2 * math.prod(shape)
-            header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
+            dtype, size = ("U8", 1) if name.endswith(("_packed", "_scale")) else ("BF16", 2)
+            start, end = end, end + size * math.prod(shape)
+            header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
         text = json.dumps(header).encode()
         text += b" " * (-len(text) % 8)
         with (folder / file).open("wb") as out:

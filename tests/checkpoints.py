@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import noria
-from noria.checkpoint.source import Folder
+from noria.checkpoint.hub import find_source
 from noria.modeling.blueprint import draw_blueprint
 from noria.modeling.costs import make_budget
 from noria.modeling.options import Options
@@ -67,7 +67,7 @@ def edit_tensors(folder, change):
 def memory_for(folder, share, dtype=None, trust_remote_code=False):
     """The budget that leaves room for about that share of the weights."""
     options = Options(dtype=dtype, trust_remote_code=trust_remote_code)
-    budget = make_budget(draw_blueprint(Folder(folder, "test"), options), options)
+    budget = make_budget(draw_blueprint(find_source(folder, None, None), options), options)
     return budget.fixed + budget.short_needs() + int(share * span_of(budget.tiling))
 
 

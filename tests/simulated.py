@@ -21,9 +21,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import noria
-from noria.checkpoint.source import Folder
-from noria.kernels.accelerated import multiply_runs
-from noria.kernels.product import assemble
+from noria.checkpoint.hub import find_source
+from noria.encodings.products import assemble, multiply_runs
 from noria.modeling.blueprint import draw_blueprint
 from noria.modeling.costs import make_budget
 from noria.modeling.options import Options
@@ -171,13 +170,14 @@ class SimulatedDevice(Accelerator):
                 if callable(item):
                     item()
                     continue
-                start, rows = time.perf_counter(), item[1]
+                start, planes = time.perf_counter(), getattr(item[1], "planes", item[1:])
                 self.calls += 1
                 stream.dawdle()
                 yield item
-                if rows.untyped_storage().data_ptr() == self._ring:
-                    poison(rows.data_ptr(), rows.nbytes)
-                stream.pace(start, rows.nbytes)
+                for plane in planes:
+                    if plane.untyped_storage().data_ptr() == self._ring:
+                        poison(plane.data_ptr(), plane.nbytes)
+                stream.pace(start, sum(plane.nbytes for plane in planes))
 
         def work():
             fed = feed()
@@ -239,7 +239,7 @@ class LiveBytes(TorchDispatchMode):
 def budgets(folder, device, host_share, device_share, dtype=None):
     """`memory` and `device_memory` that leave room for about those shares of the weights."""
     options = Options(dtype=dtype)
-    budget = make_budget(draw_blueprint(Folder(folder, "test"), options), options, device)
+    budget = make_budget(draw_blueprint(find_source(folder, None, None), options), options, device)
     needs, span = budget.short_needs(), span_of(budget.tiling)
     ring = 2 * budget.tiling.largest_span
     card = budget.device_fixed + needs + ring + int(device_share * span)

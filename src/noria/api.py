@@ -31,7 +31,7 @@ def load(
     """A transformers model whose weights stream from disk, with its tokenizer as `.tokenizer`.
 
     Args:
-        source: A hub id, or a checkpoint's folder. Its files are never changed.
+        source: A hub id, a checkpoint's folder or a GGUF file. Its files are never changed.
         memory: The most that the model adds to this process: bytes, "6GiB", or "50%" of what is
             available. The default is 75%.
         device: "cpu", "cuda", "cuda:1", "xpu" or "mps". "auto" takes the best one present.

@@ -139,7 +139,7 @@ else:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
-def address_of(memory: mmap.mmap) -> int:
+def address_of(memory: mmap.mmap | bytearray) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 

@@ -15,7 +15,10 @@ from safetensors.torch import load_file
 
 import noria
 from noria import NoriaError
-from tests.checkpoints import assert_same_logits, edit_json
+from noria.compression.compress import compress
+from noria.modeling.options import Options
+from tests.checkpoints import assert_same_logits, edit_json, in_memory, write_checkpoint
+from tests.modeling.test_gguf import write_gguf
 
 REPO, COMMIT = "test/tiny", "a" * 40
 
@@ -156,3 +159,31 @@ def test_offline_without_a_cached_copy(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(NoriaError, match="cannot be reached"):
         noria.load(REPO)
+
+
+def test_compressing_holds_one_shard_at_a_time_and_caches_none(hub, tmp_path):
+    hub.folder = write_checkpoint(tmp_path / "sharded", dtype=torch.bfloat16, shard="400KB")
+    held = []
+
+    def count_shards(*_):
+        ours = tmp_path / "small" / ".noria-partial", tmp_path / "cache"
+        held.append(sum(len(list(folder.rglob("model-*.safetensors"))) for folder in ours))
+
+    result = compress(REPO, tmp_path / "small", "lossless", Options(), count_shards)
+    assert result.files > 3 and set(held) == {1}
+    assert_same_logits(noria.load(tmp_path / "small", dtype="float32"), in_memory(hub.folder))
+
+
+def test_a_gguf_file_by_its_name_or_its_type(hub, tmp_path, monkeypatch):
+    path, plain = write_gguf(tmp_path / "made", kinds=["Q8_0"])
+    hub.folder = tmp_path / "files"
+    hub.folder.mkdir()
+    path.rename(hub.folder / "tiny-Q8_0.gguf")
+    (hub.folder / "tiny-Q4_0.gguf").write_bytes(b"not wanted")
+    with pytest.raises(NoriaError, match=r"several GGUF.*tiny-Q4_0\.gguf, tiny-Q8_0\.gguf"):
+        noria.load(REPO)
+    assert noria.plan(f"{REPO}:q8_0").download_bytes > 0
+    assert_same_logits(noria.load(f"{REPO}/tiny-Q8_0.gguf", dtype="float32"), in_memory(plain))
+    assert set(hub.sent) == {"tiny-Q8_0.gguf"}
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_same_logits(noria.load(f"{REPO}:Q8_0", dtype="float32"), in_memory(plain))

@@ -56,9 +56,10 @@ static int product_is_right(int variant, int trial) {
     char *bias = summed || rand() % 2 ? 0 : random_numbers(F32, width, 0);
     char *out = calloc(tokens * width, size_of(out_type));
 
-    Product p = {variant, 1 + rand() % 3, summed, tokens, rows, cols, x_type, type, out_type, x, (float *)bias, out, 0, 0};
+    Product p = {variant, 1 + rand() % 3, summed, tokens, rows, cols, x_type, type, out_type, x, (float *)bias, out, 0, 0, 0};
     p.workspace = malloc(noria_workspace_bytes(&p));
-    Piece pieces[] = {{w + lead, 0, cut}, {w + lead + cut * cols * size_of(type), cut, rows - cut}};
+    Piece pieces[] = {{.data = w + lead, .rows = cut},
+                      {.data = w + lead + cut * cols * size_of(type), .first_row = cut, .rows = rows - cut}};
     if (cut) noria_multiply(&p, pieces, 1);
     noria_multiply(&p, pieces + 1, 1);
 
@@ -97,7 +98,9 @@ static int attention_is_right(int variant) {
     return right;
 }
 
-int main(void) {
+#include "check_encoded.h"
+
+int main(int count, char **arguments) {
     const char *names[] = {"avx2", "avx512", "avx512_bf16", "neon"};
     noria_use_threads(last_first);
     for (int variant = 0; variant < 4; variant++) {
@@ -107,6 +110,8 @@ int main(void) {
             printf("%s is wrong in trial %d\n", names[variant], trial);
             return 1;
         }
+        int wrong = wrong_encoded_case(variant, arguments[count - 1]);
+        if (wrong) return printf("%s is wrong in encoded case %d\n", names[variant], wrong), 1;
         printf("%s\n", names[variant]);
     }
     return 0;

@@ -41,7 +41,19 @@ def no_reads(monkeypatch):
         ({"num_key_value_heads": 1}, r"k_proj\.weight with shape \[64, 128\].*implies \[32, 128\]"),
         ({"hidden_size": "wide"}, "config.json.*hidden_size"),
         ({"hidden_act": "novel"}, "config.json.*novel"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        *(
+            ({"quantization_config": {"quant_method": method, **settings}}, message)
+            for method, settings, message in [
+                ("hqq", {}, "quantised with hqq"),
+                (None, {"bits": 4}, "does not name"),
+                ("awq", {"version": "gemv"}, "AWQ in the layout gemv"),
+                ("gptq", {"checkpoint_format": "marlin"}, "GPTQ in the format marlin"),
+                ("bitsandbytes", {"load_in_8bit": True}, "bitsandbytes in 8 bits"),
+                ("compressed-tensors", {"format": "nvfp4-pack-quantized"}, "nvfp4"),
+                ("compressed-tensors", {"transform_config": {"a": 1}}, "rotations"),
+                ("noria", {"version": 2}, "version 2 .* Upgrade"),
+            ]
+        ),
     ],
 )
 def test_a_config_that_does_not_fit(copy, no_reads, change, message):

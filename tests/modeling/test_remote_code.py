@@ -11,16 +11,21 @@ from noria.generation.answer import answer
 from noria.modeling.loader import runtime_of
 from noria.streaming.expert_cache import ExpertCache
 from tests.checkpoints import streamed, token_ids
+from tests.encodings.test_compressed_tensors import MXFP4, by_the_library
 from tests.modeling import older_class
 
 
 @pytest.fixture(params=[False, True], ids=["a router that gives indices", "one that gives logits"])
 def pair(request, tmp_path, monkeypatch):
+    return build(tmp_path, monkeypatch, linear_router=request.param)
+
+
+def build(tmp_path, monkeypatch, quantise=None, **settings):
     """The model streamed from its checkpoint, and the same class built in memory."""
     monkeypatch.setattr(
         "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "code")
     )
-    config = older_class.OlderConfig(linear_router=request.param)
+    config = older_class.OlderConfig(**settings)
     config._attn_implementation = config.text_config._attn_implementation = "eager"
     torch.manual_seed(0)
     tied = {"lm_head.weight": "embed_tokens.weight"}
@@ -28,16 +33,14 @@ def pair(request, tmp_path, monkeypatch):
     reference = older_class.OlderModel(config).requires_grad_(False)
     folder = tmp_path / "older"
     folder.mkdir()
-    save_file(
-        {k: t for k, t in reference.state_dict().items() if k not in tied},
-        folder / "model.safetensors",
-    )
+    tensors = {key: t for key, t in reference.state_dict().items() if key not in tied}
+    for key in [key for key in tensors if quantise and ".experts." in key]:
+        parts, values = quantise(key, tensors[key])
+        tensors.pop(key).copy_(values)
+        tensors |= parts
+    save_file(tensors, folder / "model.safetensors")
     shutil.copy(older_class.__file__, folder)
-    classes = {
-        "AutoConfig": "older_class.OlderConfig",
-        "AutoModelForCausalLM": "older_class.OlderModel",
-    }
-    settings = {"model_type": "older", "auto_map": classes, "linear_router": request.param}
+    settings |= {"model_type": "older", "auto_map": older_class.AUTO_MAP}
     (folder / "config.json").write_text(json.dumps(settings))
     return streamed(folder, 0.5, trust_remote_code=True), reference
 
@@ -48,6 +51,16 @@ def test_an_older_class_generates_what_it_computes_without_a_cache(pair):
     expected = reference(out.sequences[:, :-1]).logits[:, 5:]
     torch.testing.assert_close(torch.stack(out.logits, dim=1), expected, atol=1e-4, rtol=0)
     assert answer(model, ids[0].tolist(), 5, 0).token_ids == expected[0].argmax(-1).tolist()
+
+
+def test_kimi_k3s_form(tmp_path, monkeypatch):
+    settings, quantise = by_the_library("mxfp4-pack-quantized", MXFP4)
+    text = {"hidden_size": 96, "num_experts": 56, "num_experts_per_token": 16}
+    text_config = text | {"quantization_config": settings}
+    model, reference = build(tmp_path, monkeypatch, quantise, text_config=text_config)
+    ours, theirs = (each(token_ids()).logits for each in (model, reference))
+    torch.testing.assert_close(ours, theirs, atol=2e-6 * theirs.abs().max(), rtol=0)
+    assert model.layers[1].experts[55].w2.weight.stack.encoding.name == "mxfp4"
 
 
 def test_what_an_older_class_cannot_do_is_named(pair):

@@ -4,6 +4,7 @@ import contextlib
 import glob
 import io
 import os
+import re
 import shutil
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -15,7 +16,8 @@ from huggingface_hub import errors
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, validate_repo_id
 
-from noria.checkpoint.source import Folder, Source
+from noria.checkpoint.gguf_header import MAGIC
+from noria.checkpoint.source import Folder, Source, choose_gguf
 from noria.errors import NoriaError, first_line
 from noria.sizes import format_size
 
@@ -25,21 +27,39 @@ _UNREACHABLE = (httpx2.TransportError, errors.OfflineModeIsEnabled)
 def find_source(
     source: str | os.PathLike[str], revision: str | None, token: str | bool | None
 ) -> Source:
-    """The folder of that name if there is one, else the hub's repository."""
+    """The folder or GGUF file of that name if there is one, else the hub's repository."""
     if not isinstance(source, str | os.PathLike) or not (name := os.fspath(source)):
         raise NoriaError(f"The model must be a folder or a hub id, not {source!r}.")
     path = Path(os.path.expanduser(name))
-    if os.path.isdir(path):
-        if revision is not None:
-            raise NoriaError(f"{name} is a folder, and only a hub id has a revision. Leave it out.")
-        return Folder(path, name)
     if os.path.exists(path):
-        if path.suffix.lower() == ".gguf":
-            raise NoriaError(f"{name} is GGUF, which Noria cannot read. Use its safetensors form.")
-        raise NoriaError(f"{name} is a file. Give the folder that holds config.json and weights.")
-    if not isinstance(source, str) or not _is_hub_id(name):
-        raise NoriaError(f"There is no folder {name}. Give a folder, or a hub id like 'org/model'.")
+        if revision is not None:
+            kind = "folder" if path.is_dir() else "file"
+            raise NoriaError(f"{name} is a {kind}, and only a hub id has a revision. Leave it out.")
+        return _on_this_machine(path, name)
+    in_repository = re.fullmatch(r"([^/:]+/[^/:]+)(?:/(.+\.gguf)|:([\w.-]+))", name)
+    repository, wanted = name, None
+    if in_repository:
+        repository, wanted = in_repository[1], in_repository[2] or in_repository[3]
+    if not isinstance(source, str) or not _is_hub_id(repository) or repository.endswith(".gguf"):
+        kind = "file" if name.endswith(".gguf") else "folder"
+        raise NoriaError(f"There is no {kind} {name}. Give a {kind}, or a hub id like 'org/model'.")
+    return _on_the_hub(repository, wanted, name, revision, token)
 
+
+def _on_this_machine(path: Path, name: str) -> Folder:
+    if path.is_dir():
+        return Folder(path, name, choose_gguf(name, Folder(path, name).names(), None))
+    folder = Folder(path.parent, name, path.name)
+    if path.is_file():
+        with folder.open(path.name) as stream:  # Ollama's files have no suffix
+            if path.suffix.lower() == ".gguf" or stream.read(4) == MAGIC:
+                return folder
+    raise NoriaError(f"{name} is a file. Give the folder that holds config.json and weights.")
+
+
+def _on_the_hub(
+    name: str, wanted: str | None, label: str, revision: str | None, token: str | bool | None
+) -> Source:
     cache = Path(hub.constants.HF_HUB_CACHE).expanduser()
     snapshots = cache / repo_folder_name(repo_id=name, repo_type="model") / "snapshots"
     with _explained(name):
@@ -50,10 +70,13 @@ def find_source(
             tree = api.list_repo_tree(name, revision=commit, recursive=True)
             sizes = {entry.path: entry.size for entry in tree if isinstance(entry, hub.RepoFile)}
         except (*_UNREACHABLE, errors.HfHubHTTPError):
-            if not (snapshots / commit).is_dir():
+            if not (folder := snapshots / commit).is_dir():
                 raise
-            return Folder(snapshots / commit, name)
-    return Repository(name, snapshots / commit, sizes, token)
+            cached = [file.relative_to(folder).as_posix() for file in folder.rglob("*")]
+            return Folder(folder, label, choose_gguf(label, cached, wanted))
+    repository = Repository(name, snapshots / commit, sizes, token)
+    repository.gguf = choose_gguf(label, sizes, wanted)
+    return repository
 
 
 def _is_hub_id(name: str) -> bool:
@@ -71,6 +94,7 @@ class Repository:
         self, name: str, folder: Path, sizes: dict[str, int], token: str | bool | None
     ) -> None:
         self.name, self.folder = name, folder
+        self.gguf: str | None = None
         self._commit, self._sizes, self._token = folder.name, sizes, token
         self._cached = Folder(folder, name)
 
@@ -113,6 +137,13 @@ class Repository:
                     allow_patterns=[glob.escape(file) for file in absent],
                     max_workers=4,
                 )
+
+    def fetch_into(self, folder: Path, file: str) -> None:
+        """Downloads a file beside the cache, for a caller that will delete it."""
+        with _explained(self.name):
+            hub.hf_hub_download(
+                self.name, file, revision=self._commit, token=self._token, local_dir=folder
+            )
 
     def _absent(self, files: Collection[str]) -> list[str]:
         return [file for file in files if self._cached.size(file) is None]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import PureWindowsPath
 from typing import Any
 
+from noria.checkpoint.gguf_header import read_gguf
 from noria.checkpoint.pickle_header import read_pickle
 from noria.checkpoint.safetensors_header import read_safetensors
 from noria.checkpoint.source import Source
@@ -22,6 +23,7 @@ _SHARD = re.compile(r"(.*-)(\d{1,6})(-of-(\d{1,6})\.\w+)")
 class Index:
     tensors: dict[str, StoredTensor]
     files: tuple[str, ...]  # those of one weight format, with its index if it has one
+    metadata: dict[str, dict[str, Any]]  # what each weight file's header says beside its tensors
 
 
 def read_index(source: Source, named_file: str | None = None) -> Index:
@@ -35,8 +37,9 @@ def read_index(source: Source, named_file: str | None = None) -> Index:
         shards = sorted(set(homes.values()))
 
     tensors: dict[str, StoredTensor] = {}
+    metadata: dict[str, dict[str, Any]] = {file: {} for file in shards}
     with ThreadPoolExecutor(8) as pool:
-        for header in pool.map(lambda file: _read_header(source, file), shards):
+        for header in pool.map(lambda file: read_header(source, file, metadata[file]), shards):
             for name, tensor in header.items():
                 if name in tensors and name not in homes:
                     raise NoriaError(
@@ -45,11 +48,31 @@ def read_index(source: Source, named_file: str | None = None) -> Index:
                     )
                 if name not in tensors or homes[name] == tensor.file:
                     tensors[name] = tensor
-    return Index(tensors, (*shards, listing) if listing else tuple(shards))
+    if source.gguf and (count := metadata[shards[0]].get("split.count") or 1) != len(shards):
+        raise NoriaError(
+            f"{source.name} is one of {count} parts. Keep them in one folder, under names like "
+            "model-00001-of-00003.gguf."
+        )
+    return Index(tensors, (*shards, listing) if listing else tuple(shards), metadata)
+
+
+def read_bytes(source: Source, tensor: StoredTensor) -> bytes:
+    """A small tensor's data, without a download."""
+    try:
+        with source.open(tensor.file) as stream:
+            stream.seek(tensor.offset)
+            data = stream.read(tensor.nbytes)
+    except OSError as error:
+        raise NoriaError(f"Cannot read {source.folder / tensor.file}: {error.strerror}.") from None
+    if len(data) < tensor.nbytes:
+        raise damaged(str(source.folder / tensor.file), "it is cut short")
+    return data
 
 
 def companion_files(source: Source, code: bool) -> list[str]:
     """The small files that go with the weights: configs, the tokenizer and, if trusted, code."""
+    if source.gguf:
+        return []
     endings = (*_COMPANIONS, ".py") if code else _COMPANIONS
     return [n for n in source.names() if n.endswith(endings) and not n.endswith(".index.json")]
 
@@ -67,6 +90,8 @@ def read_json(source: Source, file: str) -> dict[str, Any]:
 
 def _find_weights(source: Source, named_file: str | None) -> tuple[str | None, list[str]]:
     """An index file, or else the weight files themselves. transformers' choices come first."""
+    if source.gguf:
+        return None, sorted(set(_siblings(source.gguf)))
     names = [name for name in source.names() if not name.startswith(_NOT_WEIGHTS)]
     usual = ["model.safetensors", "model.safetensors.index.json"]
     usual += ["pytorch_model.bin", "pytorch_model.bin.index.json"]
@@ -78,9 +103,8 @@ def _find_weights(source: Source, named_file: str | None) -> tuple[str | None, l
             return listings[0], []
         if files := [name for name in names if name.endswith(ending)]:
             return None, sorted({sibling for file in files for sibling in _siblings(file)})
-    gguf = ", only GGUF, which Noria cannot read" * any(name.endswith(".gguf") for name in names)
     raise NoriaError(
-        f"{source.name} has no .safetensors or .bin weights{gguf}. "
+        f"{source.name} has no .safetensors or .bin weights. "
         "Give a complete transformers checkpoint; if it was being downloaded, run that again."
     )
 
@@ -90,7 +114,8 @@ def _siblings(file: str) -> list[str]:
     if not (match := _SHARD.fullmatch(file)):
         return [file]
     stem, number, rest, count = match.groups()
-    between = range(1, int(count))  # some checkpoints count from 0, and have no shard `count`
+    # Some checkpoints count from 0, and have no shard `count`.
+    between = range(1, int(count) + file.endswith(".gguf"))
     return [file, *(f"{stem}{n:0{len(number)}}{rest}" for n in between)]
 
 
@@ -106,15 +131,18 @@ def _require(source: Source, file: str) -> int:
     return size
 
 
-def _read_header(source: Source, file: str) -> dict[str, StoredTensor]:
+def read_header(source: Source, file: str, metadata: dict[str, Any]) -> dict[str, StoredTensor]:
     size = _require(source, file)
     try:
         with source.open(file) as stream:
             if stream.read(23) == b"version https://git-lfs":
                 raise NoriaError(f"{file} is a Git LFS pointer, not weights. Run `git lfs pull`.")
             stream.seek(0)
-            read = read_safetensors if file.endswith(".safetensors") else read_pickle
-            return read(stream, file, size)
+            if source.gguf:
+                return read_gguf(stream, file, size, metadata)
+            if file.endswith(".safetensors"):
+                return read_safetensors(stream, file, size, metadata)
+            return read_pickle(stream, file, size)
     except OSError as error:
         raise NoriaError(f"Cannot read {source.folder / file}: {error.strerror}.") from None
     except NoriaError as error:

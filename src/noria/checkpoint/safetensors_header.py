@@ -8,7 +8,7 @@ from noria.errors import NoriaError
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
-_DTYPES = {
+DTYPES = {
     "BOOL": "bool", "U8": "uint8", "I8": "int8", "U16": "uint16", "I16": "int16", "U32": "uint32",
     "I32": "int32", "U64": "uint64", "I64": "int64", "F8_E4M3": "float8_e4m3fn",
     "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu", "F16": "float16", "BF16": "bfloat16",
@@ -16,8 +16,10 @@ _DTYPES = {
 }  # fmt: skip
 
 
-def read_safetensors(stream: BinaryIO, file: str, size: int) -> dict[str, StoredTensor]:
-    """Every tensor in the file, checked to lie inside it and clear of the others."""
+def read_safetensors(
+    stream: BinaryIO, file: str, size: int, metadata: dict[str, Any] | None = None
+) -> dict[str, StoredTensor]:
+    """Every tensor in the file, checked to lie inside it. What else it says enters `metadata`."""
     if size < 8:
         raise damaged(file, "it is cut short in its header")
     length = int.from_bytes(stream.read(8), "little")
@@ -31,18 +33,22 @@ def read_safetensors(stream: BinaryIO, file: str, size: int) -> dict[str, Stored
         raise damaged(file, "its header is not valid JSON") from None
     if not isinstance(header, dict):
         raise damaged(file, "its header is not a JSON object")
-    header.pop("__metadata__", None)
+    if isinstance(said := header.pop("__metadata__", None), dict) and metadata is not None:
+        metadata.update(said)
     tensors = {name: _parse(file, name, entry, 8 + length) for name, entry in header.items()}
+    check_ranges(file, tensors, size)
+    return tensors
 
+
+def check_ranges(file: str, tensors: dict[str, StoredTensor], size: int) -> None:
     end, last = 0, ""
-    for name, tensor in sorted(tensors.items(), key=lambda item: (item[1].offset, item[1].nbytes)):
-        if tensor.offset < end and tensor.nbytes:
+    for offset, nbytes, name in sorted((t.offset, t.nbytes, n) for n, t in tensors.items()):
+        if offset < end and nbytes:
             raise damaged(file, f"the tensors {last} and {name} overlap")
-        if tensor.offset + tensor.nbytes > end:
-            end, last = tensor.offset + tensor.nbytes, name
+        if offset + nbytes > end:
+            end, last = offset + nbytes, name
     if end > size:
         raise damaged(file, f"it is cut short, with {size:,} of its {end:,} bytes")
-    return tensors
 
 
 def _parse(file: str, name: str, entry: Any, data_start: int) -> StoredTensor:
@@ -50,12 +56,12 @@ def _parse(file: str, name: str, entry: Any, data_start: int) -> StoredTensor:
         case {"dtype": str(dtype), "shape": shape, "data_offsets": [begin, end]} if are_counts(
             shape
         ) and are_counts([begin, end]):
-            if dtype not in _DTYPES:
+            if dtype not in DTYPES:
                 raise NoriaError(
                     f"{file} stores {name} as {dtype}, which Noria cannot read. "
                     "Use the model's bf16, fp16 or fp32 checkpoint."
                 )
-            tensor = StoredTensor(file, data_start + begin, _DTYPES[dtype], tuple(shape))
+            tensor = StoredTensor(file, data_start + begin, DTYPES[dtype], tuple(shape))
             if tensor.nbytes != end - begin:
                 raise damaged(file, f"{name} has {end - begin} bytes, which do not fit its shape")
             return tensor

@@ -1,5 +1,6 @@
 """A checkpoint's files, wherever they are."""
 
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import BinaryIO, Protocol
@@ -10,6 +11,7 @@ from noria.errors import NoriaError
 class Source(Protocol):
     name: str  # as the user gave it
     folder: Path  # where the files are, or will be once fetched
+    gguf: str | None  # the file that is the model, or its first part
 
     def names(self) -> list[str]:
         """The files at the top level."""
@@ -29,8 +31,8 @@ class Source(Protocol):
 class Folder:
     """A checkpoint on this machine. Nothing is ever written to it."""
 
-    def __init__(self, folder: Path, name: str) -> None:
-        self.name = name
+    def __init__(self, folder: Path, name: str, gguf: str | None = None) -> None:
+        self.name, self.gguf = name, gguf
         self.folder = folder.absolute()
 
     def names(self) -> list[str]:
@@ -56,3 +58,22 @@ class Folder:
 
     def fetch(self, files: Collection[str]) -> None:
         """They are here already."""
+
+
+def choose_gguf(name: str, files: Collection[str], wanted: str | None) -> str | None:
+    """The GGUF file that is meant, if one is. `wanted` is a file, or a type such as Q4_K_M."""
+    if wanted in files:
+        return wanted
+    if not wanted and any(file.endswith((".safetensors", ".bin")) for file in files):
+        return None
+    later = re.compile(r"mmproj|imatrix|-(?!0+1-)\d+-of-\d+\.gguf")
+    models = sorted(file for file in files if file.endswith(".gguf") and not later.search(file))
+    ending = re.compile(rf"(^|[-._/]){re.escape(wanted or '')}(-\d+-of-\d+)?\.gguf$", re.IGNORECASE)
+    found = [file for file in models if not wanted or ending.search(file)]
+    if len(found) == 1 or not (models or wanted):
+        return next(iter(found), None)
+    listed = ", ".join((found or models)[:30]) or "none"
+    raise NoriaError(
+        f"{name} {'has several GGUF files' if found else 'matches no GGUF file'}. "
+        f"Name one, after the folder or hub id and a slash. Those there are: {listed}."
+    )

@@ -1,8 +1,9 @@
 """A tensor as it lies in a file."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from noria.checkpoint.encoding import ALL_ROWS, Packing
 from noria.errors import NoriaError
 
 # By torch's names.
@@ -15,11 +16,15 @@ ITEM_BYTES = {
 
 @dataclass(frozen=True, slots=True)
 class StoredTensor:
+    """With a `packing`, the dtype and shape are those of the decoded values."""
+
     file: str  # relative to the checkpoint's folder
     offset: int
     dtype: str
     shape: tuple[int, ...]
     strides: tuple[int, ...] | None = None  # in items; None when stored row by row
+    packing: Packing | None = None
+    order: tuple[int, ...] | None = None  # the stored place of each index of its first axis
 
     @property
     def numel(self) -> int:
@@ -28,12 +33,61 @@ class StoredTensor:
     @property
     def nbytes(self) -> int:
         """From its first byte to its last."""
+        if self.packing:
+            encoding, (*lead, rows, _) = self.packing.encoding, self.stored_shape
+            return math.prod(lead) * encoding.nbytes(self.packing.first, rows)
         items = self.numel
         if items and self.strides:
             items = 1 + sum(
                 (n - 1) * step for n, step in zip(self.shape, self.strides, strict=True)
             )
         return items * ITEM_BYTES[self.dtype]
+
+    @property
+    def files(self) -> set[str]:
+        return {file for file, _ in self.packing.places} if self.packing else {self.file}
+
+    @property
+    def is_swapped(self) -> bool:
+        """Whether its last two axes are stored the other way round, as in some .bin files."""
+        if self.packing:
+            return self.packing.swapped
+        return len(self.shape) == 2 and self.strides == (1, self.shape[0])
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return (*self.shape[:-2], *self.shape[:-3:-1]) if self.is_swapped else self.shape
+
+    def matrices(self) -> list["StoredTensor"]:
+        """Its stored rows, as matrices that follow each other. It has no other strides."""
+        *lead, rows, cols = self.stored_shape
+        packing = self.packing
+        if not (lead or self.is_swapped or self.order):
+            return [self]
+        if packing and packing.swapped:
+            packing = packing._replace(swapped=False)
+        flat = replace(self, shape=(rows, cols), strides=None, packing=packing, order=None)
+        if not packing or len(packing.places) == 1:
+            return [replace(flat, shape=(math.prod(lead) * rows, cols))]
+        sizes = [0 if p.rows == ALL_ROWS else p.size for p in packing.encoding.planes]
+        matrices = []
+        for index in range(math.prod(lead)):
+            places = zip(packing.places, sizes, strict=True)
+            moved = tuple((file, offset + index * size) for (file, offset), size in places)
+            own = packing._replace(places=moved)
+            matrices.append(replace(flat, offset=moved[0][1], packing=own))
+        return matrices
+
+    def rows(self, first: int, count: int) -> "StoredTensor":
+        """Of one of `matrices`."""
+        if count == self.shape[0]:
+            return self
+        cols, packing = self.shape[1], self.packing
+        offset = self.offset + first * cols * ITEM_BYTES[self.dtype]
+        if packing:
+            offset = packing.ranges(first, count)[0][1]
+            packing = packing._replace(first=packing.first + first)
+        return StoredTensor(self.file, offset, self.dtype, (count, cols), None, packing)
 
 
 def are_counts(values: object) -> bool:

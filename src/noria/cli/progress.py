@@ -1,8 +1,9 @@
-"""Shows on stderr that a slow pass is moving, and how long it has left."""
+"""Shows on stderr that a slow pass or a long job is moving, and how long it has left."""
 
 import sys
 import threading
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -78,6 +79,39 @@ class Progress:
         if self._drawn:
             print("\x1b[K", end="", file=sys.stderr, flush=True)
             self._drawn = False
+
+
+class Meter:
+    """A job's progress: one line that is redrawn on a terminal, or a line now and then."""
+
+    def __init__(self, label: str, unit: Callable[[int], str]) -> None:
+        self._label, self._unit = label, unit
+        self._terminal, self._drawn = sys.stderr.isatty(), False
+        self._started: float | None = None
+        self._next = 0.0
+
+    def __enter__(self) -> "Meter":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._drawn:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+    def update(self, done: float, total: float) -> None:
+        now = time.perf_counter()
+        self._started = self._started or now
+        if now < self._next:
+            return
+        elapsed = now - self._started
+        self._next = now + (
+            0.25 if self._terminal else _LOG_SECONDS if elapsed else _PATIENCE_SECONDS
+        )
+        status = f"{self._label}: {done / max(1, total):.0%} of {self._unit(int(total))}"
+        if done and elapsed > 1:
+            status += f", about {_duration(elapsed * (total / done - 1))} left"
+        self._drawn = self._terminal
+        text = f"\r\x1b[K{status}" if self._terminal else f"[{status}]\n"
+        print(text, end="", file=sys.stderr, flush=True)
 
 
 def _duration(seconds: float) -> str:

@@ -15,7 +15,9 @@ from noria.streaming.trace import Trace
 if TYPE_CHECKING:
     from noria.modeling.options import Options
 
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub id, or a checkpoint's folder.")]
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A hub id, a checkpoint's folder or a GGUF file.")
+]
 Memory = Annotated[
     str | None,
     typer.Option(

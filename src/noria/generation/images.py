@@ -19,7 +19,7 @@ def encode_with_images(
     """Runs before the model loads: bad input then costs no download, and memory is counted."""
     images, trusted = [_open(path) for path in paths], options.trust_remote_code
     source = find_source(name, options.revision, options.token)
-    config = read_config(source, trusted)
+    config, _ = read_config(source, trusted)
     if not (
         AutoModelForImageTextToText in auto_classes(config, trusted)
         or hasattr(config, "vision_config")

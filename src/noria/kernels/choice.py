@@ -10,9 +10,11 @@ from dataclasses import dataclass
 
 import torch
 
+from noria.checkpoint.encoding import Encoding
 from noria.errors import NoriaError
 from noria.kernels import native
 from noria.kernels.fallback import multiply_narrow, multiply_widened
+from noria.kernels.fused import described
 from noria.kernels.product import DTYPES, Multiply, Operand, Pieces
 from noria.sizes import KIB, MIB
 
@@ -25,6 +27,11 @@ class Kernels:
     name: str
     multiply: Multiply
     attend: Callable[..., torch.Tensor | None] | None = None  # see Native.attend
+    decodes: bool = False
+
+    def fuses(self, encoding: Encoding) -> bool:
+        """Whether `multiply` takes rows in that encoding."""
+        return self.decodes and described(encoding) is not None
 
     def scratch_bytes(self, tile_bytes: int, largest_weights: int) -> int:
         """What a product needs beside memory that grows with its tokens."""
@@ -64,7 +71,7 @@ def kernels_named(name: str) -> Kernels:
         _warn(f"found that its {name} kernels give wrong results here")
         return fallback
     multiply = functools.partial(_with_amx, chosen.multiply) if name == "amx" else chosen.multiply
-    return Kernels(name, multiply, chosen.attend)
+    return Kernels(name, multiply, chosen.attend, decodes=True)
 
 
 def has_amx() -> bool:
@@ -80,7 +87,7 @@ def _with_amx(
 ) -> torch.Tensor:
     pays = (
         x.dtype == operand.dtype == torch.bfloat16
-        and not operand.summed
+        and not (operand.summed or operand.encoding)
         and x.numel() >= _AMX_TOKENS * operand.cols
         and operand.rows * operand.cols >= _AMX_WEIGHTS
     )

@@ -9,7 +9,8 @@ from pathlib import Path
 import torch
 
 from noria import system
-from noria.kernels.product import DTYPES, Operand, Pieces, finish_sums
+from noria.kernels.fused import described
+from noria.kernels.product import DTYPES, Operand, Pieces, finish_sums, piece_fields
 
 VARIANTS = ("avx2", "avx512", "avx512_bf16", "neon")  # in the order of the C enum
 
@@ -65,7 +66,8 @@ class Native:
         bias: torch.Tensor | None,
         batches: Iterable[Pieces],
     ) -> torch.Tensor:
-        rows, cols, dtype, summed = operand
+        rows, cols, dtype, summed, encoding = operand
+        description = encoding and described(encoding)
         *lead, depth = x.shape
         if summed:
             out = x.new_zeros((*lead, cols), dtype=torch.float32)
@@ -77,12 +79,14 @@ class Native:
             x.numel() // depth, rows, cols,
             _TYPE[x.dtype], _TYPE[dtype], _TYPE[out.dtype],
             x.data_ptr(), 0 if fused_bias is None else fused_bias.data_ptr(), out.data_ptr(), 0, 0,
+            description.buffer_info()[0] if description else 0,
         ))  # fmt: skip
         address = product.buffer_info()[0]
         workspace = x.new_empty(self._library.noria_workspace_bytes(address), dtype=torch.uint8)
         product[_WORKSPACE] = workspace.data_ptr()
+        fields = piece_fields(operand)
         for pieces in batches:
-            self._library.noria_multiply(address, pieces.buffer_info()[0], len(pieces) // 3)
+            self._library.noria_multiply(address, pieces.buffer_info()[0], len(pieces) // fields)
         del workspace
         return finish_sums(out, bias, x.dtype) if summed else out
 

@@ -7,10 +7,14 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
+from noria.checkpoint.encoding import Encoding
+
+MOST_PLANES = 5
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # in the order of the C enum
 
 # Runs of stored rows, flat: address, first row, rows, address, ... They need no alignment, and
-# stay valid until the next batch is asked for.
+# stay valid until the next batch is asked for. If the encoding has several planes, each piece also
+# has its first row's number in the stored matrix, and MOST_PLANES - 1 more addresses.
 Pieces: TypeAlias = "array[int]"
 # The same as a tensor, on any device: the first row's number, and the rows.
 Run: TypeAlias = tuple[int, torch.Tensor]
@@ -23,6 +27,11 @@ class Operand(NamedTuple):
     cols: int
     dtype: torch.dtype
     summed: bool  # True: x @ matrix. False: x @ matrix.T
+    encoding: Encoding | None = None  # `dtype` is then that of the decoded values
+
+
+def piece_fields(operand: Operand) -> int:
+    return 3 + MOST_PLANES if operand.encoding and len(operand.encoding.planes) > 1 else 3
 
 
 # (x, operand, bias, batches of pieces in row order) to a result in x's dtype. x has the summed

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -9,6 +10,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from noria.checkpoint.index import Index, companion_files, read_index
 from noria.checkpoint.source import Source
 from noria.checkpoint.tensor import StoredTensor
+from noria.encodings.formats import group_tensors
+from noria.modeling import gguf_model
 from noria.modeling.config import auto_classes, read_config
 from noria.modeling.keys import Binding, MissingTensors, bind_keys
 from noria.modeling.options import Options, parse_dtype
@@ -31,6 +34,12 @@ class Blueprint:
     banks: tuple[Bank, ...]
     tiling: Tiling
     shape: ModelShape
+    index: Index  # under the keys of the plain checkpoint
+    quantisation: dict[str, Any] | None  # as the config has it
+
+    @property
+    def gguf_metadata(self) -> dict[str, Any]:
+        return self.index.metadata[self.index.files[0]] if self.source.gguf else {}
 
     @property
     def stored(self) -> set[StoredTensor]:
@@ -40,8 +49,7 @@ class Blueprint:
 
 def draw_blueprint(source: Source, options: Options) -> Blueprint:
     """Checks the architecture, and every file, tensor and shape. Reads no weights."""
-    config = read_config(source, options.trust_remote_code)
-    index = read_index(source, getattr(config, "transformers_weights", None))
+    config, quantisation, index = _read_headers(source, options.trust_remote_code)
     chosen = options.dtype not in (None, "auto")
     dtype = parse_dtype(options.dtype if chosen else _checkpoint_dtype(config, index))
     model, bindings, absent = _fit(config, index, dtype, options, source.name)
@@ -53,7 +61,7 @@ def draw_blueprint(source: Source, options: Options) -> Blueprint:
     for binding in bindings:
         (streamed if is_streamed(model, binding) else plain).append(binding)
     matrices, ranges, banks = list_matrices(model, streamed)
-    return Blueprint(
+    blueprint = Blueprint(
         source=source,
         files=(*index.files, *companion_files(source, options.trust_remote_code)),
         skeleton=model,
@@ -64,6 +72,29 @@ def draw_blueprint(source: Source, options: Options) -> Blueprint:
         banks=tuple(banks),
         tiling=Tiling(matrices, options.tile_bytes, options.order),
         shape=model_shape(model, matrices, banks, dtype),
+        index=index,
+        quantisation=quantisation,
+    )
+    if source.gguf:
+        used = {(stored.file, stored.offset) for stored in blueprint.stored}
+        for key, stored in index.tensors.items():
+            if (stored.file, stored.offset) not in used:
+                raise gguf_model.unused(source.name, key)
+    return blueprint
+
+
+def _read_headers(
+    source: Source, trust_remote_code: bool
+) -> tuple[PreTrainedConfig, dict[str, Any] | None, Index]:
+    if source.gguf:
+        config, index = gguf_model.as_checkpoint(source, read_index(source))
+        return config, None, index
+    config, quantisation = read_config(source, trust_remote_code)
+    index = read_index(source, getattr(config, "transformers_weights", None))
+    return (
+        config,
+        quantisation,
+        group_tensors(index, quantisation, source) if quantisation else index,
     )
 
 
@@ -86,5 +117,5 @@ def _fit(
 
 
 def _checkpoint_dtype(config: PreTrainedConfig, index: Index) -> object:
-    stored = (tensor.dtype for tensor in index.tensors.values() if tensor.dtype in STREAMABLE)
+    stored = (t.dtype for t in index.tensors.values() if t.dtype in STREAMABLE and not t.packing)
     return config.dtype or next(stored, "float32")

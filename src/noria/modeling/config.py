@@ -13,6 +13,8 @@ from transformers import (
 
 from noria.checkpoint.index import read_json
 from noria.checkpoint.source import Source
+from noria.encodings.formats import check_settings
+from noria.encodings.own import JOURNAL
 from noria.errors import NoriaError, first_line
 
 _AUTO_CLASSES: tuple[Any, ...] = AutoModelForImageTextToText, AutoModelForCausalLM
@@ -43,7 +45,10 @@ def auto_classes(config: PreTrainedConfig, trust_remote_code: bool) -> list[Any]
     return [] if config.is_encoder_decoder else known
 
 
-def read_config(source: Source, trust_remote_code: bool) -> PreTrainedConfig:
+def read_config(
+    source: Source, trust_remote_code: bool
+) -> tuple[PreTrainedConfig, dict[str, Any] | None]:
+    """The config of the plain model, and how its weights are quantised."""
     names = source.names()
     if source.size("config.json") is None:
         raise NoriaError(f"{source.name} has no config.json. {_advice(names)}")
@@ -64,13 +69,7 @@ def read_config(source: Source, trust_remote_code: bool) -> PreTrainedConfig:
             f"{source.name} has the model_type {model_type!r} in its config.json, which "
             f"transformers {transformers.__version__} does not know. Try upgrading transformers."
         )
-    for part in (raw, raw.get("text_config")):
-        if isinstance(part, dict) and (quantised := part.get("quantization_config")):
-            method = quantised.get("quant_method") if isinstance(quantised, dict) else quantised
-            raise NoriaError(
-                f"{source.name} is quantised ({method or 'by an unnamed method'}), which this "
-                "version of Noria cannot read. Use the model's bf16, fp16 or fp32 checkpoint."
-            )
+    quantisation = _quantisation(source, raw)
 
     try:
         config: PreTrainedConfig = AutoConfig.from_pretrained(
@@ -91,12 +90,24 @@ def read_config(source: Source, trust_remote_code: bool) -> PreTrainedConfig:
             "Noria runs the decoders that transformers' AutoModelForCausalLM or "
             "AutoModelForImageTextToText loads."
         )
-    return config
+    for part in (config, getattr(config, "text_config", None)):
+        getattr(part, "__dict__", {}).pop("quantization_config", None)  # or PEFT would act on it
+    return config, quantisation
+
+
+def _quantisation(source: Source, raw: dict[str, Any]) -> dict[str, Any] | None:
+    for part in (raw, raw.get("text_config")):
+        if isinstance(part, dict) and (settings := part.get("quantization_config")):
+            return check_settings(settings, source.name)
+    if source.size("quantize_config.json"):  # where early GPTQ checkpoints have it
+        settings = {"quant_method": "gptq"} | read_json(source, "quantize_config.json")
+        return check_settings(settings, source.name)
+    return None
 
 
 def _advice(names: list[str]) -> str:
     if "adapter_config.json" in names:
         return "It is an adapter, which this version of Noria cannot apply. Merge it into its base."
-    if any(name.endswith(".gguf") for name in names):
-        return "It holds GGUF, which this version of Noria cannot read. Use the safetensors form."
+    if JOURNAL in names:
+        return "`noria compress` has not finished writing it. Run the same command again."
     return "Give the folder or hub id of a transformers checkpoint."

@@ -4,11 +4,15 @@ import warnings
 from collections.abc import Callable
 from dataclasses import replace
 
+import torch
+
 from noria import system
+from noria.encodings.products import BYTES_PER_DECODED, CPU_STEP, DEVICE_STEP
 from noria.errors import NoriaError
 from noria.kernels.accelerated import WIDENED_BYTES
 from noria.kernels.choice import choose_kernels
 from noria.modeling.blueprint import Blueprint
+from noria.modeling.keys import Binding
 from noria.modeling.options import Options
 from noria.modeling.skeleton import computed_tensors
 from noria.modeling.tokenizer import tokenizer_bytes
@@ -40,15 +44,17 @@ def make_budget(
         scratch = choose_kernels().scratch_bytes(
             max(tiling.largest_span, tiling.slot_bytes), weights
         )
-        converted = (b.stored for b in blueprint.plain if isinstance(b.origin, tuple))
-        scratch += 2 * max((sum(t.nbytes for t in stored) for stored in converted), default=0)
+        scratch += 2 * max(map(_loading_bytes, blueprint.plain), default=0)
+        scratch += _decoding_bytes(blueprint, CPU_STEP)
         return _host_budget(blueprint, options, sum(plain) + sum(computed) + scratch)
 
     card = device if isinstance(device, Card) else device.card
     on_their_way = sum(computed) + 3 * max(plain, default=0) + STAGING_BYTES
+    on_their_way += _decoding_bytes(blueprint, CPU_STEP)
     host = _host_budget(blueprint, options, on_their_way + card.host_bytes * options.whole_process)
     small = sum(round_up(nbytes, 512) for nbytes in (*plain, *computed))
     small += LEAST_SLOTS * allocated(tiling.slot_bytes) if tiling.routed_tiles else 0
+    small += _decoding_bytes(blueprint, DEVICE_STEP)
     fused = card.fused_attention and blueprint.dtype.itemsize == 2
     return DeviceBudget(
         **vars(replace(host, model=replace(host.model, eager=host.model.eager or not fused))),
@@ -57,6 +63,22 @@ def make_budget(
         device_fixed=card.context_bytes + small + 2 * min(WIDENED_BYTES, 4 * weights),
         blocks=Blocks(tiling),
     )
+
+
+def _loading_bytes(binding: Binding) -> int:
+    """Of the tensors that a plain one is made from, unless it is simply read."""
+    if isinstance(binding.origin, tuple) or binding.origin.packing:
+        return sum(4 * t.numel if t.packing else t.nbytes for t in binding.stored)
+    return 0
+
+
+def _decoding_bytes(blueprint: Blueprint, step: int) -> int:
+    """What decoding a step of a tile holds. Each thread of a C kernel holds four rows."""
+    sizes = zip(blueprint.tiling.matrices, blueprint.tiling.tile_rows, strict=True)
+    tiles = {(rows, matrix.cols) for matrix, rows in sizes if matrix.packing}
+    weights = max((max(cols, min(step, rows * cols)) for rows, cols in tiles), default=0)
+    widest = max((cols for _, cols in tiles), default=0)
+    return max(BYTES_PER_DECODED * weights, 16 * widest * torch.get_num_threads())
 
 
 def _device_total(options: Options, device: Accelerator | Card) -> int:
@@ -79,7 +101,7 @@ def _device_total(options: Options, device: Accelerator | Card) -> int:
 
 def _host_budget(blueprint: Blueprint, options: Options, fixed: int) -> Budget:
     tiling, model = blueprint.tiling, blueprint.skeleton
-    tokenizer = tokenizer_bytes(blueprint.source, blueprint.shape.vocabulary)
+    tokenizer = tokenizer_bytes(blueprint)
     fixed += tokenizer + streaming_overhead(tiling) + _SLACK_BYTES
     budget = Budget(options.total_memory(), fixed, options.whole_process, tiling, blueprint.shape)
     if not options.whole_process:

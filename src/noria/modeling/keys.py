@@ -3,12 +3,13 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from transformers import PreTrainedModel
 
 from noria.checkpoint.tensor import StoredTensor
+from noria.encodings.formats import AS_LINEAR
 from noria.errors import NoriaError
 from noria.modeling.layout import Layout
 from noria.modeling.rules import Conversion, follow_rules, kept_in_fp32
@@ -58,7 +59,7 @@ def bind_keys(
     keys, conversions = follow_rules(model, state, tensors)
     found: dict[str, tuple[StoredTensor | tuple[Conversion, str], Layout | None]] = {}
     for name, key in keys.items():
-        stored = tensors[key]
+        stored = _as_the_module_has_it(tensors[key], model, name)
         _check_dtype(key, stored, state[name], source)
         _check_shape(f"{key} with shape", stored.shape, stored.file, state[name], source)
         found[name] = stored, _layout_of(stored)
@@ -101,6 +102,16 @@ def bind_keys(
     return bindings, absent
 
 
+def _as_the_module_has_it(stored: StoredTensor, model: PreTrainedModel, name: str) -> StoredTensor:
+    packing = stored.packing
+    if not (packing and packing.encoding.name in AS_LINEAR):
+        return stored
+    if type(model.get_submodule(name.rpartition(".")[0])).__name__ != "Conv1D":
+        return stored
+    flipped = packing._replace(swapped=not packing.swapped)
+    return replace(stored, shape=stored.shape[::-1], packing=flipped)
+
+
 def _lacks(what: str, user: str, source: str) -> NoriaError:
     return MissingTensors(
         f"{source} lacks {what}, which {user} needs. "
@@ -140,8 +151,8 @@ def _check_numbering(sources: dict[str, StoredTensor], wanted: torch.Tensor, sou
 def _check_dtype(key: str, stored: StoredTensor, wanted: torch.Tensor, source: str) -> None:
     if wanted.is_floating_point() and stored.dtype not in _FLOATS:
         raise NoriaError(
-            f"{source} stores {key} as {stored.dtype}, a quantised form that this version of Noria "
-            "cannot read. Use the model's bf16, fp16 or fp32 checkpoint."
+            f"{source} stores {key} as {stored.dtype}, a quantised form that its config.json does "
+            "not describe. Use the config that belongs to the weights."
         )
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from noria.checkpoint.tensor import ITEM_BYTES, StoredTensor
+from noria.checkpoint.tensor import StoredTensor
 
 
 @dataclass(frozen=True)
@@ -27,18 +27,10 @@ class Layout:
 
     @staticmethod
     def of(stored: StoredTensor) -> "Layout":
-        shape = stored.shape
-        swapped = len(shape) == 2 and stored.strides == (1, shape[0])  # as a .bin file may be
-        if len(shape) < 2 or not stored.numel or (stored.strides and not swapped):
+        swapped = stored.is_swapped
+        if len(stored.shape) < 2 or not stored.numel or (stored.strides and not swapped):
             raise NotImplementedError
-        shape = shape[::-1] if swapped else shape
-        flat = (math.prod(shape[:-1]), shape[-1])
-        run = (
-            stored
-            if flat == stored.shape and not swapped
-            else replace(stored, shape=flat, strides=None)
-        )
-        return Layout(shape, (run,), swapped)
+        return Layout(stored.stored_shape, tuple(stored.matrices()), swapped, stored.order)
 
     @property
     def shape(self) -> torch.Size:
@@ -62,10 +54,8 @@ class Layout:
         runs, index = [], bisect.bisect_right(self._starts, first) - 1
         while count:
             run, skipped = self.runs[index], first - self._starts[index]
-            rows, cols = min(count, run.shape[0] - skipped), run.shape[1]
-            offset = run.offset + skipped * cols * ITEM_BYTES[run.dtype]
-            whole = rows == run.shape[0]
-            runs.append(run if whole else StoredTensor(run.file, offset, run.dtype, (rows, cols)))
+            rows = min(count, run.shape[0] - skipped)
+            runs.append(run.rows(skipped, rows))
             first, count, index = first + rows, count - rows, index + 1
         return runs
 
@@ -156,7 +146,7 @@ class _Regrouped:
 
 def _cat(layouts: Sequence[Layout], dim: int = 0) -> Layout:
     first, (axis, *_) = layouts[0], [each._axis(dim) for each in layouts]
-    if len({(each._resized(axis, 0), each.swapped, each.runs[0].dtype) for each in layouts}) > 1:
+    if len({(each._resized(axis, 0), each.swapped) for each in layouts}) > 1:
         raise NotImplementedError
     runs = tuple(
         run
@@ -172,7 +162,7 @@ def _stack(layouts: Sequence[Layout], dim: int = 0) -> Layout:
     first = layouts[0]
     if any(each.order for each in layouts):
         raise NotImplementedError
-    if dim or len({(each.stored_shape, each.swapped, each.runs[0].dtype) for each in layouts}) > 1:
+    if dim or len({(each.stored_shape, each.swapped) for each in layouts}) > 1:
         raise NotImplementedError
     runs = tuple(run for each in layouts for run in each.runs)
     return Layout((len(layouts), *first.stored_shape), runs, first.swapped)

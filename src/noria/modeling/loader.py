@@ -1,6 +1,7 @@
 """From a hub id or a folder to a transformers model whose weights stream."""
 
 import contextlib
+import functools
 import os
 from dataclasses import replace
 
@@ -9,7 +10,6 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from noria import system
 from noria.checkpoint.hub import find_source
-from noria.checkpoint.tensor import StoredTensor
 from noria.errors import NoriaError, first_line
 from noria.kernels.choice import choose_kernels
 from noria.modeling.attention import widen_attention
@@ -17,6 +17,7 @@ from noria.modeling.blueprint import Blueprint, draw_blueprint
 from noria.modeling.costs import make_budget, plain_bytes
 from noria.modeling.devices import may_use_cpu, open_device, use_cpu_instead
 from noria.modeling.experts import route_experts
+from noria.modeling.gguf_tokenizer import end_tokens
 from noria.modeling.guards import guard_model
 from noria.modeling.keys import Binding
 from noria.modeling.options import Options
@@ -28,6 +29,7 @@ from noria.modeling.tokenizer import load_tokenizer, tokenizer_bytes
 from noria.modeling.weight import StreamedWeight
 from noria.planning.budget import Budget
 from noria.sizes import MIB
+from noria.streaming.rows import read_tensor
 from noria.streaming.supply import Supply
 
 _TOKENIZER_IMPORTS = 4 * MIB  # code that the first tokenizer brings into a process
@@ -85,21 +87,26 @@ def runtime_of(model: object) -> Runtime:
 def _attach_tokenizer(blueprint: Blueprint, budget: Budget, options: Options) -> Budget:
     """Returns the budget, corrected if the tokenizer is larger than was estimated."""
     before = system.process_memory()
-    tokenizer = load_tokenizer(blueprint.source, options.trust_remote_code)
+    tokenizer = load_tokenizer(blueprint, options.trust_remote_code)
     vars(blueprint.skeleton)["tokenizer"] = tokenizer
     if tokenizer is None:
         return budget
     system.trim_heap()
-    estimate = tokenizer_bytes(blueprint.source, blueprint.shape.vocabulary)
+    estimate = tokenizer_bytes(blueprint)
     excess = system.process_memory() - before - estimate - _TOKENIZER_IMPORTS
     loading = system.peak_memory() if options.whole_process else 0
     return replace(budget, fixed=budget.fixed + max(0, excess), loading=loading)
 
 
 def _attach_generation_config(blueprint: Blueprint) -> None:
-    folder = blueprint.source.folder
+    folder, model = blueprint.source.folder, blueprint.skeleton
     try:
-        if blueprint.source.size("generation_config.json") is not None:
+        if blueprint.source.gguf:
+            ends = end_tokens(blueprint.gguf_metadata, model.tokenizer)
+            config = GenerationConfig(
+                bos_token_id=model.config.bos_token_id, eos_token_id=ends or None
+            )
+        elif blueprint.source.size("generation_config.json") is not None:
             config = GenerationConfig.from_pretrained(folder)
         else:  # older checkpoints keep these settings in the model's config
             config = GenerationConfig.from_pretrained(
@@ -110,7 +117,7 @@ def _attach_generation_config(blueprint: Blueprint) -> None:
             f"The generation_config.json of {blueprint.source.name} is not valid: "
             f"{first_line(error)}. Mend it, or download it again."
         ) from error
-    blueprint.skeleton.generation_config = config
+    model.generation_config = config
 
 
 def _attach_weights(blueprint: Blueprint, runtime: Runtime) -> None:
@@ -122,14 +129,7 @@ def _attach_weights(blueprint: Blueprint, runtime: Runtime) -> None:
         stack = Stack(binding.names[-1], blueprint.tiling, matrices, places)
         _attach(model, binding, StreamedWeight(runtime, stack, binding.layout.like(binding.dtype)))
 
-    def read(stored: StoredTensor) -> torch.Tensor:
-        data = torch.empty(stored.nbytes, dtype=torch.uint8, device="cpu")
-        runtime.store.copy_bytes(stored.file, stored.offset, stored.nbytes, data.data_ptr())
-        data = data.view(getattr(torch, stored.dtype))
-        if stored.strides:
-            return data.as_strided(stored.shape, stored.strides)
-        return data.view(stored.shape)
-
+    read = functools.partial(read_tensor, runtime.store.copy_bytes)
     for binding in blueprint.plain:
         _attach(model, binding, binding.make(model, read).to(runtime.device))
 
@@ -141,7 +141,9 @@ def _attach_weights(blueprint: Blueprint, runtime: Runtime) -> None:
 
 
 def _attach(model: PreTrainedModel, binding: Binding, tensor: torch.Tensor) -> None:
-    if binding.is_parameter:
+    if isinstance(tensor, StreamedWeight):
+        vars(tensor)["_is_param"] = True  # all that Parameter does, after making a second view
+    elif binding.is_parameter:
         tensor = torch.nn.Parameter(tensor, requires_grad=False)
     tensor._is_hf_initialized = True  # type: ignore[attr-defined]
     for name in binding.names:

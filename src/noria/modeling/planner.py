@@ -1,12 +1,14 @@
 """From a hub id or a folder to a plan, without reading a weight."""
 
 import os
+from collections import Counter
 from dataclasses import replace
 
+from noria.checkpoint.encoding import Encoding
 from noria.checkpoint.hub import find_source
+from noria.encodings.rates import measure_kernels
 from noria.errors import NoriaError
 from noria.kernels.choice import choose_kernels
-from noria.kernels.rates import measure_kernels
 from noria.modeling.blueprint import Blueprint, draw_blueprint
 from noria.modeling.costs import make_budget, plain_bytes
 from noria.modeling.devices import absent_card, open_device
@@ -82,13 +84,16 @@ def plan_model(
 def _compute_rates(blueprint: Blueprint, device: Accelerator | Card | None) -> tuple[float, ...]:
     if isinstance(device, Card):
         return plan.ASSUMED_CARD_RATES
-    largest = max(blueprint.tiling.matrices, key=lambda matrix: matrix.nbytes, default=None)
-    stored = largest.dtype if largest else dtype_name(blueprint.dtype)
-    if device:
-        return *measure_products(device, blueprint.dtype, stored), measure_copies(device)
-    return measure_kernels(
-        choose_kernels(), blueprint.dtype, stored, blueprint.tiling.scanned_bytes
+    forms = Counter[tuple[str, Encoding | None]]()
+    for matrix in blueprint.tiling.matrices:
+        forms[matrix.dtype, matrix.encoding] += matrix.nbytes * (not matrix.table)
+    stored, encoding = max(
+        forms, key=forms.__getitem__, default=(dtype_name(blueprint.dtype), None)
     )
+    if device:
+        return *measure_products(device, blueprint.dtype, stored, encoding), measure_copies(device)
+    nbytes = blueprint.tiling.scanned_bytes
+    return measure_kernels(choose_kernels(), blueprint.dtype, stored, encoding, nbytes)
 
 
 def _disk_rate(blueprint: Blueprint, disk_rate: float | str | None, memory: int) -> float:
@@ -98,7 +103,7 @@ def _disk_rate(blueprint: Blueprint, disk_rate: float | str | None, memory: int)
     if disk_rate != "measure":
         size = disk_rate.strip().removesuffix("/s") if isinstance(disk_rate, str) else disk_rate
         return parse_size(size, "The disk rate, per second,")
-    files = sorted({stored.file for stored in blueprint.stored})
+    files = sorted({file for stored in blueprint.stored for file in stored.files})
     if source.bytes_to_fetch(files):
         raise NoriaError(
             f"The disk rate is measured on the weights, and {source.name} is not downloaded yet. "

@@ -12,10 +12,23 @@ from torch.nn.modules.module import (
     register_module_module_registration_hook,
     register_module_parameter_registration_hook,
 )
+from torch.overrides import TorchFunctionMode
 from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 from noria.errors import NoriaError, first_line
+
+
+class _SkipFilling(TorchFunctionMode):
+    """Filling a meta tensor at random does nothing, and takes most of a millisecond."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__name__", "").endswith(("normal_", "uniform_")):
+            tensor = args[0] if args else kwargs["tensor"]
+            if tensor.is_meta:
+                return tensor
+        return func(*args, **kwargs)
 
 
 @contextlib.contextmanager
@@ -41,6 +54,7 @@ def without_parameters() -> Iterator[None]:
         register_module_parameter_registration_hook(to_meta),  # type: ignore[arg-type]
         register_module_module_registration_hook(name_the_tied),
         torch.random.fork_rng(devices=[]),
+        _SkipFilling(),
     ):
         yield
 

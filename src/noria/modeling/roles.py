@@ -36,7 +36,7 @@ def is_streamed(model: PreTrainedModel, binding: Binding) -> bool:
         and math.prod(shape) >= _LEAST_STREAMED
         and min(shape[-2:]) >= _LEAST_SIDE
         and not binding.names[0].endswith(_NEVER_MULTIPLIED)
-        and layout.runs[0].dtype in STREAMABLE
+        and all(run.dtype in STREAMABLE for run in layout.runs)
         and (len(shape) == 2 or "Conv" not in type(_owner(model, binding.names[0])).__name__)
     )
 
@@ -67,7 +67,7 @@ def list_matrices(
             scanned, each = bool(owners) and not table and expert < 0, rows // len(experts)
             for run in binding.layout.rows(place * each, each):
                 where = run.file, run.offset, run.shape[0], run.shape[1], run.dtype
-                matrices.append(Matrix(name, *where, scanned, table, expert))
+                matrices.append(Matrix(name, *where, scanned, table, expert, run.packing))
         ranges.append(range(start, len(matrices)))
     return matrices, ranges, list(banks.values())
 

@@ -1,6 +1,7 @@
 """A loaded model's share of the machine: its tiles, its budget and its lock."""
 
 import contextlib
+import functools
 import threading
 import time
 import weakref
@@ -11,7 +12,7 @@ from typing import TypeVar
 import torch
 
 from noria.errors import NoriaError
-from noria.kernels.product import Operand
+from noria.kernels.product import Operand, finish_sums
 from noria.modeling.cache import cache_bytes
 from noria.modeling.heap import Heap, TidyBeforeOperators
 from noria.modeling.stack import Stack
@@ -194,20 +195,48 @@ class Runtime:
         bias: torch.Tensor | None,
     ) -> torch.Tensor:
         with self.lock:
+            multiply = self.supply.multiply
+            if stack.is_mixed:
+                multiply = functools.partial(self._multiply_mixed, stack)
             if self.in_pass:  # the path of every token, so no context manager
                 if self.heap.tight and not (stack.is_routed and x.numel() == x.shape[-1]):
                     self.heap.tidy()
-                return self.supply.multiply(x, parts, operand, bias)
+                return multiply(x, parts, operand, bias)
             tokens = x.numel() // x.shape[-1]
             with self._using(stack, "a product with", 6 * tokens * (operand.rows + operand.cols)):
-                return self.supply.multiply(x, parts, operand, bias)
+                return multiply(x, parts, operand, bias)
+
+    def _multiply_mixed(
+        self,
+        stack: Stack,
+        x: torch.Tensor,
+        parts: Sequence[Part],
+        operand: Operand,
+        bias: torch.Tensor | None,
+    ) -> torch.Tensor:
+        """A product for each run of parts that are stored alike."""
+        runs = list(stack.by_form(parts, operand.summed))
+        if len(runs) == 1:
+            return self.supply.multiply(x, parts, runs[0][1], bias)
+        results = []
+        for first, each, own in runs:
+            rows = slice(first, first + each.rows)
+            if operand.summed:
+                results.append(self.supply.multiply(x[..., rows].float(), own, each, None))
+            else:
+                results.append(
+                    self.supply.multiply(x, own, each, None if bias is None else bias[rows])
+                )
+        if operand.summed:
+            return finish_sums(functools.reduce(torch.add, results), bias, x.dtype)
+        return torch.cat(results, dim=-1)
 
     def gather(self, stack: Stack, rows: Sequence[int]) -> torch.Tensor:
         """Stored rows by number."""
         nbytes = 3 * len(rows) * stack.cols * stack.dtype.itemsize
         with self._using(stack, "rows of", 0 if self.in_pass else nbytes):
             places = [stack.locate(row) for row in rows]
-            return gather_rows(self.store, stack.matrices, places, self.device)
+            return gather_rows(self.store, places, stack.cols, stack.dtype, self.device)
 
     def copy(
         self, stack: Stack, first_row: int, rows: int, operator: str, room: int

@@ -2,12 +2,14 @@
 
 import bisect
 import itertools
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
 from noria.kernels.product import Operand
 from noria.planning.tiles import Part, Tiling
+from noria.streaming.rows import operand_of
 
 
 class Stack:
@@ -20,7 +22,12 @@ class Stack:
         self.order = order
         stored = tiling.matrices[matrices.start : matrices.stop]
         self.name, self.matrices, self.cols = name, matrices, stored[0].cols
-        self.dtype: torch.dtype = getattr(torch, stored[0].dtype)
+        dtypes = {matrix.dtype for matrix in stored}
+        self.dtype: torch.dtype = getattr(
+            torch, "float32" if dtypes - {stored[0].dtype} else stored[0].dtype
+        )
+        self.encoding = stored[0].encoding
+        self.is_mixed = len(dtypes) > 1 or any(m.encoding != self.encoding for m in stored)
         self.is_routed = stored[0].expert >= 0
         self._stored = stored
         self._starts = [0, *itertools.accumulate(matrix.rows for matrix in stored)]
@@ -42,6 +49,20 @@ class Stack:
             parts.append(Part(matrix, first, count, done))
             done += count
         return parts
+
+    def by_form(
+        self, parts: Sequence[Part], summed: bool
+    ) -> Iterator[tuple[int, Operand, list[Part]]]:
+        """Runs of parts that are stored alike: the first row of each, and it as a whole product."""
+
+        def form(part: Part) -> Operand:
+            return operand_of(self._stored[part.matrix - self.matrices.start], 0)
+
+        for operand, group in itertools.groupby(parts, form):
+            alike = list(group)
+            first, rows = alike[0].row, sum(part.rows for part in alike)
+            own = [part._replace(row=part.row - first) for part in alike]
+            yield first, operand._replace(rows=rows, summed=summed), own
 
 
 class Rows(NamedTuple):
@@ -66,6 +87,6 @@ def rows_of(stack: Stack, like: torch.Tensor) -> Rows | None:
                 rows != len(stack.order) or first % rows or step % rows
             ):
                 return None
-            operand = Operand(rows, cols, stack.dtype, transposed)
+            operand = Operand(rows, cols, stack.dtype, transposed, stack.encoding)
             return Rows(first, step, operand, operand._replace(summed=not transposed))
     return None

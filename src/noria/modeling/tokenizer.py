@@ -4,8 +4,9 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-from noria.checkpoint.source import Source
 from noria.errors import NoriaError, first_line
+from noria.modeling.blueprint import Blueprint
+from noria.modeling.gguf_tokenizer import load_gguf_tokenizer
 
 _VOCABULARIES = (
     "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model",
@@ -13,11 +14,14 @@ _VOCABULARIES = (
 )  # fmt: skip
 
 
-def load_tokenizer(source: Source, trust_remote_code: bool) -> Any:
+def load_tokenizer(blueprint: Blueprint, trust_remote_code: bool) -> Any:
     """None where the checkpoint has none: transformers would make up an empty one."""
-    if not any(source.size(name) for name in (*_VOCABULARIES, "tokenizer_config.json")):
+    source, files = blueprint.source, (*_VOCABULARIES, "tokenizer_config.json")
+    if not (_gguf_tokens(blueprint) if source.gguf else any(map(source.size, files))):
         return None
     try:
+        if source.gguf:
+            return load_gguf_tokenizer(source.folder / blueprint.index.files[0])
         tokenizer = AutoTokenizer.from_pretrained(
             source.folder, trust_remote_code=trust_remote_code
         )
@@ -30,6 +34,14 @@ def load_tokenizer(source: Source, trust_remote_code: bool) -> Any:
     return None if is_empty and not any(source.size(name) for name in _VOCABULARIES) else tokenizer
 
 
-def tokenizer_bytes(source: Source, vocabulary: int) -> int:
+def tokenizer_bytes(blueprint: Blueprint) -> int:
     """An estimate from the files' sizes. SmolLM2's and GPT-2's take 620 and 670 bytes a token."""
-    return min(700 * vocabulary, 60 * max(source.size(name) or 0 for name in _VOCABULARIES))
+    if blueprint.source.gguf:
+        return 700 * _gguf_tokens(blueprint)
+    largest = max(blueprint.source.size(name) or 0 for name in _VOCABULARIES)
+    return min(700 * blueprint.shape.vocabulary, 60 * largest)
+
+
+def _gguf_tokens(blueprint: Blueprint) -> int:
+    tokens = blueprint.gguf_metadata.get("tokenizer.ggml.tokens")
+    return len(tokens) if isinstance(tokens, range) else 0

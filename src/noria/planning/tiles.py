@@ -2,6 +2,7 @@
 
 import bisect
 import copy
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
@@ -9,8 +10,9 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from noria.checkpoint.encoding import Encoding, Packing
 from noria.checkpoint.tensor import ITEM_BYTES
-from noria.sizes import KIB, MIB
+from noria.sizes import KIB, MIB, round_up
 from noria.system import ALIGNMENT
 
 Integers: TypeAlias = NDArray[np.int64]
@@ -29,14 +31,47 @@ class Matrix:
     scanned: bool  # every pass reads all of it
     table: bool = False  # its rows are looked up
     expert: int = -1  # the routed expert that it is part of, numbered over the whole model
+    packing: Packing | None = None
+
+    @property
+    def encoding(self) -> Encoding | None:
+        return self.packing and self.packing.encoding
+
+    @property
+    def is_scattered(self) -> bool:
+        """Whether a row's bytes lie in several places, as where scales are stored apart."""
+        return self.packing is not None and len(self.packing.places) > 1
 
     @property
     def row_bytes(self) -> int:
-        return self.cols * ITEM_BYTES[self.dtype]
+        """0 if it is scattered, where a tile's address is passed on whatever its first row."""
+        if self.packing is None:
+            return self.cols * ITEM_BYTES[self.dtype]
+        return 0 if self.is_scattered else self.packing.encoding.planes[0].step
 
     @property
     def nbytes(self) -> int:
-        return self.rows * self.row_bytes
+        if self.packing is None:
+            return self.rows * self.row_bytes
+        return self.packing.encoding.nbytes(self.packing.first, self.rows)
+
+    def ranges(self, first: int, rows: int) -> list[tuple[str, int, int]]:
+        """The file, offset and length of each range that holds those rows."""
+        if self.packing:
+            return self.packing.ranges(first, rows)
+        return [(self.file, self.offset + first * self.row_bytes, rows * self.row_bytes)]
+
+
+def lay_out(ranges: Sequence[tuple[str, int, int]]) -> list[int]:
+    """Where each of a tile's ranges starts in memory, from the first, and where the last ends.
+
+    A direct read covers whole pages, so each has pages of its own and keeps its offset in them.
+    """
+    starts, end = [], 0
+    for _, offset, nbytes in ranges:
+        starts.append(round_up(end, ALIGNMENT) + offset % ALIGNMENT)
+        end = starts[-1] + nbytes
+    return [place - starts[0] for place in (*starts, end)]
 
 
 class Part(NamedTuple):
@@ -85,11 +120,10 @@ class Tiling:
         order: Callable[[Integers], Integers] = small_first,
     ) -> None:
         self.matrices = tuple(matrices)
-        target = tile_bytes or tile_bytes_for(sum(matrix.nbytes for matrix in matrices))
-        # An expert's matrices are cut alike, since they share slots of one size.
-        unit = min((matrix.nbytes for matrix in matrices if matrix.expert >= 0), default=1)
-        slot = -(-unit // -(-unit // target))
-        self.tile_rows = [_tile_rows(m, target if m.expert < 0 else slot) for m in matrices]
+        sized = [(matrix, matrix.nbytes) for matrix in matrices]
+        target = tile_bytes or tile_bytes_for(sum(size for _, size in sized))
+        slot = _slot_bytes(Counter(size for matrix, size in sized if matrix.expert >= 0), target)
+        self.tile_rows = [_tile_rows(m.rows, n, target if m.expert < 0 else slot) for m, n in sized]
         counts = [-(-m.rows // rows) for m, rows in zip(matrices, self.tile_rows, strict=True)]
         self.first_tile: list[int] = np.cumsum([0, *counts]).tolist()  # and one past the last
         self.count: int = self.first_tile[-1]
@@ -101,26 +135,32 @@ class Tiling:
         first_row = (np.arange(self.count) - each_tile(self.first_tile[:-1])) * step
         rows = np.minimum(step, each_tile([m.rows for m in matrices]) - first_row)
         offset = each_tile([m.offset for m in matrices]) + first_row * row_bytes
-        nbytes = rows * row_bytes
+        nbytes = rows * row_bytes  # from a tile's first byte to its last, once in memory
+        weights = nbytes.copy()  # without the gaps between its ranges
+        owner = each_tile(range(len(matrices)))
+        for tile in np.flatnonzero(row_bytes == 0).tolist():
+            ranges = matrices[owner[tile]].ranges(int(first_row[tile]), int(rows[tile]))
+            offset[tile], nbytes[tile] = ranges[0][1], lay_out(ranges)[-1]
+            weights[tile] = sum(length for *_, length in ranges)
         # A direct read covers whole pages, so a tile keeps its offset within a page.
         span = -(-(offset % ALIGNMENT + nbytes) // ALIGNMENT) * ALIGNMENT
 
         is_scanned = each_tile([m.scanned for m in matrices]).astype(bool)
         scanned = np.flatnonzero(is_scanned)
         if len(scanned):
-            scanned = scanned[order(each_tile([m.nbytes for m in matrices])[scanned])]
+            scanned = scanned[order(each_tile([size for _, size in sized])[scanned])]
 
-        self.matrix = each_tile(range(len(matrices))).data
+        self.matrix, self._weights = owner.data, weights
         self.first_row, self.rows = first_row.data, rows.data
         self.offset, self.nbytes, self.span = offset.data, nbytes.data, span.data
         routed = each_tile([m.expert for m in matrices]) >= 0
         self.largest_span = int(span[~routed].max(initial=ALIGNMENT))
         self.scanned_span, self.total_span = int(span[scanned].sum()), int(span[~routed].sum())
-        self.scanned_tiles, self.scanned_bytes = len(scanned), int(nbytes[scanned].sum())
+        self.scanned_tiles, self.scanned_bytes = len(scanned), int(weights[scanned].sum())
         self._rank(np.concatenate([scanned, np.flatnonzero(~is_scanned & ~routed)]))
 
         # Routed tiles are not ranked, and have no home: they pass through the slots of a cache.
-        self.routed_tiles, self.routed_bytes = int(routed.sum()), int(nbytes[routed].sum())
+        self.routed_tiles, self.routed_bytes = int(routed.sum()), int(weights[routed].sum())
         self.slot_bytes = int(span[routed].max(initial=0))
         experts = 1 + max((matrix.expert for matrix in matrices), default=-1)
         self.expert_matrices: list[list[int]] = [[] for _ in range(experts)]
@@ -135,7 +175,7 @@ class Tiling:
         self.ranked = ranked.data
         self.home = home.data  # a tile's place in the arena, which is laid out in order of rank
         self._ends = ends.data
-        self._payload = np.cumsum(np.append(0, np.asarray(self.nbytes)[ranked])).data
+        self._payload = np.cumsum(np.append(0, self._weights[ranked])).data
 
     def ranked_last(self, tiles: Sequence[int]) -> "Tiling":
         """The same tiles, with these at the end of the scanned ones."""
@@ -153,13 +193,30 @@ class Tiling:
         return [t for m in self.expert_matrices[expert] for t in range(first[m], first[m + 1])]
 
     def cuts(self, parts: Sequence[Part]) -> Iterator[tuple[int, int, int, int]]:
-        """Each tile under the parts, the bytes to skip in it, and its first row and rows there."""
+        """Each tile under the parts, its first row in the matrix and in the whole, and its rows."""
         for matrix, first, rows, row in parts:
             for tile in self.tiles_of(matrix, first, rows):
                 start = max(first, self.first_row[tile])
                 stop = min(first + rows, self.first_row[tile] + self.rows[tile])
-                skipped = (start - self.first_row[tile]) * self.matrices[matrix].row_bytes
-                yield tile, skipped, row + start - first, stop - start
+                yield tile, start, row + start - first, stop - start
+
+    def skipped(self, tile: int, first_row: int) -> int:
+        """The bytes of a tile before that row of its matrix."""
+        rows = first_row - self.first_row[tile]
+        return rows and rows * self.matrices[self.matrix[tile]].row_bytes
+
+    def ranges(self, tile: int) -> list[tuple[str, int, int]]:
+        return self.matrices[self.matrix[tile]].ranges(self.first_row[tile], self.rows[tile])
+
+    def windows(self, tile: int, first_row: int, rows: int) -> list[tuple[int, int]]:
+        """For each range, where some of its matrix's rows lie in a tile, and their length."""
+        whole, wanted = self.ranges(tile), self.matrices[self.matrix[tile]].ranges(first_row, rows)
+        return [
+            (place + offset - start, nbytes)
+            for place, (_, start, _), (_, offset, nbytes) in zip(
+                lay_out(whole), whole, wanted, strict=False
+            )
+        ]
 
     def expert_bytes(self, slots: int) -> int:
         """The weights in a full cache of that many slots."""
@@ -177,7 +234,17 @@ class Tiling:
         return self._payload[tiles]
 
 
-def _tile_rows(matrix: Matrix, tile_bytes: int) -> int:
+def _slot_bytes(sizes: Counter[int], tile_bytes: int) -> int:
+    """Experts' tiles share slots of one size: the one that wastes least on matrices of these."""
+    choices = {-(-size // -(-size // tile_bytes)) for size in sizes}
+
+    def cost(slot: int) -> int:
+        return sum(n * -(-size // slot) * (slot + ALIGNMENT) for size, n in sizes.items())
+
+    return min(sorted(choices), key=cost, default=tile_bytes)
+
+
+def _tile_rows(rows: int, nbytes: int, tile_bytes: int) -> int:
     """Rows per tile, evened out so that the last tile is no sliver."""
-    tiles = -(-matrix.rows // max(1, tile_bytes // matrix.row_bytes))
-    return -(-matrix.rows // tiles)
+    tiles = -(-rows // max(1, tile_bytes * rows // nbytes))
+    return -(-rows // tiles)

@@ -5,8 +5,7 @@ from typing import Any, Self
 
 import torch
 
-from noria.kernels.accelerated import multiply_runs
-from noria.kernels.product import assemble
+from noria.encodings.products import assemble, multiply_runs
 from noria.planning.device import Card
 from noria.sizes import MIB
 

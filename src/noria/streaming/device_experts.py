@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
-from noria.kernels.product import Run
+from noria.encodings.products import StoredRun as Run
 from noria.planning.slots import Slots
 from noria.planning.tiles import Part
 from noria.streaming.accelerator import Accelerator
 from noria.streaming.expert_cache import ExpertCache
+from noria.streaming.rows import as_run
 from noria.streaming.uplink import Uplink
 
 
@@ -65,11 +66,9 @@ class DeviceExperts:
         if self._interrupted:
             self.expect(())
         self._interrupted = True
-        for tile, skipped, row, rows in self.tiling.cuts(parts):
-            stored = self.tiling.matrices[self.tiling.matrix[tile]]
+        for tile, first, row, rows in self.tiling.cuts(parts):
             slot = self.slots.held[tile] if tile in self.slots.held else self._fetch(tile)
-            run = self._memory[slot][skipped : skipped + rows * stored.row_bytes]
-            yield row, run.view(getattr(torch, stored.dtype)).view(rows, stored.cols)
+            yield row, as_run(self.tiling, tile, self._memory[slot], first, rows)
             self._last_read[slot] = self._device.compute().record_event()
             self._wanted.discard(tile)
             self._recent.append(tile)

@@ -6,13 +6,15 @@ from collections.abc import Callable
 
 import torch
 
-from noria.kernels.product import Operand
+from noria.checkpoint.encoding import Encoding
+from noria.encodings.packed import Packed
+from noria.encodings.rates import sample_of
 from noria.sizes import MIB
 from noria.streaming.accelerator import Accelerator
 from noria.streaming.arena import Arena
 from noria.streaming.uplink import Uplink
 
-_TILE, _WEIGHTS, _COLS, _TOKENS = 8 * MIB, 128 * MIB, 4096, 256
+_TILE, _WEIGHTS, _TOKENS = 8 * MIB, 128 * MIB, 256
 
 
 def measure_copies(device: Accelerator) -> float:
@@ -29,21 +31,27 @@ def measure_copies(device: Accelerator) -> float:
             uplink.unpin()
 
 
-def measure_products(device: Accelerator, dtype: torch.dtype, stored: str) -> tuple[float, float]:
+def measure_products(
+    device: Accelerator, dtype: torch.dtype, stored: str, encoding: Encoding | None = None
+) -> tuple[float, float]:
     """Bytes of weights per second with one token, and FLOP/s with many."""
-    stored_dtype = getattr(torch, stored)
-    rows = _WEIGHTS // _COLS // stored_dtype.itemsize
-    weights = torch.full((rows, _COLS), 0.01, dtype=stored_dtype, device=device.device)
+    whole, weights, nbytes = sample_of(
+        stored, encoding, _WEIGHTS // (8 if encoding else 1), device.device
+    )
 
     def seconds(tokens: int, rows: int) -> float:
-        x = torch.ones(tokens, _COLS, dtype=dtype, device=device.device)
-        operand, runs = Operand(rows, _COLS, stored_dtype, False), [(0, weights[:rows])]
+        x = torch.ones(tokens, whole.cols, dtype=dtype, device=device.device)
+        run = weights.narrow(0, rows) if isinstance(weights, Packed) else weights[:rows]
+        operand, runs = whole._replace(rows=rows), [(0, run)]
         return _seconds(
             lambda: device.multiply(x, operand, None, runs),
             lambda: device.compute().record_event().synchronize(),
         )
 
-    return 8 * _WEIGHTS / seconds(1, rows), 16 * _TOKENS * _COLS**2 / seconds(_TOKENS, _COLS)
+    rows = min(4096, whole.rows)
+    return 8 * nbytes / seconds(1, whole.rows), 16 * _TOKENS * rows * whole.cols / seconds(
+        _TOKENS, rows
+    )
 
 
 def _seconds(queue: Callable[[], object], wait: Callable[[], object]) -> float:

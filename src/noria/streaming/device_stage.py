@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from noria.kernels.product import Run
+from noria.encodings.products import StoredRun as Run
 from noria.planning.budget import Placement
 from noria.planning.device import Blocks
 from noria.streaming.accelerator import Accelerator
 from noria.streaming.device_ring import DeviceRing, Lease
+from noria.streaming.rows import as_run
 from noria.streaming.schedule import Schedule
 from noria.streaming.store import TileStore
 from noria.streaming.trace import Trace
@@ -75,9 +76,10 @@ class DeviceStage:
             if rank == len(self._held):
                 self._held.append(self.device.allocate(block.nbytes))
             if block.tiles[-1] not in self._homes:
+                start = 0
                 for tile in block.tiles:
-                    start = self.tiling.offset[tile] - self.tiling.offset[block.tiles[0]]
                     self._homes[tile] = self._held[rank], start
+                    start += self.tiling.nbytes[tile]
         self.placement = placement
         self._restart()
 
@@ -124,12 +126,12 @@ class DeviceStage:
             tile = tiles.popleft()
             memory, start, lease = self._receive(tile)
             stop, leases = start + tiling.nbytes[tile], [lease]
-            while tiles and self._joins(tiles[0], memory, start, stop):
-                stop += tiling.nbytes[tiles[0]]
+            begin, end = tiling.first_row[tile], tiling.first_row[tile] + tiling.rows[tile]
+            while tiles and stored.row_bytes and self._joins(tiles[0], memory, start, stop):
+                stop, end = stop + tiling.nbytes[tiles[0]], end + tiling.rows[tiles[0]]
                 leases.append(self._receive(tiles.popleft())[2])
-            run = memory[start:stop].view(getattr(torch, stored.dtype)).view(-1, stored.cols)
-            row = tiling.first_row[tile] - first_row
-            piece = max(0, row), run[max(0, -row) : rows - row]
+            begin, end = max(begin, first_row), min(end, first_row + rows)
+            piece = begin - first_row, as_run(tiling, tile, memory[start:stop], begin, end - begin)
             kept = None if lease or kept is None else [*kept, piece]
             began = time.perf_counter()
             yield piece

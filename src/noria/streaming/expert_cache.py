@@ -84,12 +84,12 @@ class ExpertCache:
     def pieces(self, parts: Sequence[Part]) -> Iterator[Pieces]:
         """The parts' rows, numbered on from 0, in batches of whatever has arrived."""
         batch, used = array("q"), list[int]()
-        for tile, skipped, row, rows in self.tiling.cuts(parts):
+        for tile, first, row, rows in self.tiling.cuts(parts):
             if batch and not self.has_arrived(tile):
                 yield batch
                 self.release(used)
                 batch, used = array("q"), []
-            batch.extend((self.receive(tile) + skipped, row, rows))
+            batch.extend((self.receive(tile) + self.tiling.skipped(tile, first), row, rows))
             used.append(tile)
         yield batch
         self.release(used)
@@ -153,7 +153,7 @@ class ExpertCache:
     def _finish(self, tile: int) -> None:
         read, slot = self._pending[tile]
         self.readers.wait(read)
-        self._files.unverified.add(read.file)
+        self._files.unverified.update(read.files)
         self.slots.fill(tile, slot)
         del self._pending[tile]
 

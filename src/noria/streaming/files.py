@@ -1,11 +1,14 @@
 """Reads from a weight file, directly where the file system allows it."""
 
+import ctypes
 import errno
 import os
 import threading
 from pathlib import Path
 
 from noria.errors import NoriaError
+from noria.sizes import round_up
+from noria.streaming.arena import Arena
 from noria.system import ALIGNMENT, HUGE_PAGE, Handle
 
 _REFUSALS = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EFAULT)
@@ -100,6 +103,21 @@ class WeightFiles:
         if name not in self._files:
             self._files[name] = WeightFile(self._folder / name)
         return self._files[name]
+
+    def copy(
+        self, name: str, offset: int, nbytes: int, address: int, buffer: Arena, keep_cached: bool
+    ) -> int:
+        """Reads a range to any address, through an aligned buffer. Returns the bytes read."""
+        file, total = self.open(name), 0
+        self.unverified.add(file)
+        while nbytes:
+            lead = offset % ALIGNMENT
+            count = min(nbytes, len(buffer.view) - lead)
+            target = buffer.view[: round_up(lead + count, ALIGNMENT)]
+            total += file.read(target, offset - lead, lead + count, keep_cached)
+            ctypes.memmove(address, buffer.address + lead, count)
+            offset, address, nbytes = offset + count, address + count, nbytes - count
+        return total
 
     @property
     def paths(self) -> list[Path]:

@@ -8,7 +8,8 @@ import threading
 import time
 from queue import SimpleQueue
 
-from noria.planning.tiles import Tiling
+from noria.planning.tiles import Tiling, lay_out
+from noria.sizes import round_up
 from noria.streaming.files import WeightFile, WeightFiles
 from noria.streaming.trace import Trace
 from noria.system import ALIGNMENT
@@ -25,7 +26,7 @@ class Read:
     """One tile on its way into memory."""
 
     __slots__ = ("done", "epoch", "error", "file", "finished", "keep_cached", "name", "needed",
-                 "offset", "target")  # fmt: skip
+                 "offset", "sides", "target")  # fmt: skip
 
     def __init__(
         self,
@@ -38,6 +39,7 @@ class Read:
     ) -> None:
         self.name, self.file, self.target = name, file, target
         self.offset, self.needed, self.keep_cached = offset, needed, keep_cached
+        self.sides: list[tuple[WeightFile, memoryview, int, int]] = []  # further ranges
         self.epoch = 0
         self.done = False
         self.error: Exception | None = None
@@ -51,7 +53,21 @@ class Read:
         matrix, offset = tiling.matrices[tiling.matrix[tile]], tiling.offset[tile]
         lead = offset % ALIGNMENT
         file, needed = files.open(matrix.file), lead + tiling.nbytes[tile]
-        return Read(matrix.name, file, target, offset - lead, needed, keep_cached)
+        if not matrix.is_scattered:
+            return Read(matrix.name, file, target, offset - lead, needed, keep_cached)
+        ranges, reads = tiling.ranges(tile), []
+        for place, (name, offset, nbytes) in zip(lay_out(ranges), ranges, strict=False):
+            own = offset % ALIGNMENT
+            start = lead + place - own
+            pages = target[start : start + round_up(own + nbytes, ALIGNMENT)]
+            reads.append((files.open(name), pages, offset - own, own + nbytes))
+        read = Read(matrix.name, *reads[0], keep_cached)
+        read.sides = reads[1:]
+        return read
+
+    @property
+    def files(self) -> list[WeightFile]:
+        return [self.file, *(file for file, *_ in self.sides)]
 
 
 class Readers:
@@ -111,6 +127,8 @@ class Readers:
         start = time.perf_counter()
         try:
             count = read.file.read(read.target, read.offset, read.needed, read.keep_cached)
+            for file, target, offset, needed in read.sides:
+                count += file.read(target, offset, needed, read.keep_cached)
             self._bytes_read[worker] += count
             if self._trace:
                 self._trace.span("read", read.name, start, bytes=count)

@@ -51,7 +51,8 @@ class TileStore:
         self._pending: dict[int, tuple[Read, int | None]] = {}  # with its place in the ring
         self._filled = self._interrupted = False
         for matrix in tiling.matrices:
-            self.files.open(matrix.file)
+            for file, _ in matrix.packing.places if matrix.packing else [(matrix.file, 0)]:
+                self.files.open(file)
         self._readers = Readers(READER_THREADS, trace)
 
     @property
@@ -116,7 +117,7 @@ class TileStore:
         tiling, stored = self.tiling, self.tiling.matrices[matrix]
         batch, all_loaded = array("q"), rows == stored.rows
         slots: list[int] = []
-        for tile, skipped, row, count in tiling.cuts([Part(matrix, first_row, rows, 0)]):
+        for tile, first, row, count in tiling.cuts([Part(matrix, first_row, rows, 0)]):
             if self._loaded[tile]:
                 address = self._home(tile)
             else:
@@ -128,7 +129,7 @@ class TileStore:
                     batch, slots = array("q"), []
                 address, slot = self.receive(tile)
                 slots += [] if slot is None else [slot]
-            batch.extend((address + skipped, row, count))
+            batch.extend((address + tiling.skipped(tile, first), row, count))
         if all_loaded:
             self._whole[matrix] = (batch,)
         yield from self._lend(stored.name, batch, slots)
@@ -173,7 +174,7 @@ class TileStore:
         read, slot = self._pending[tile]
         self._readers.wait(read)
         del self._pending[tile]
-        self.files.unverified.add(read.file)
+        self.files.unverified.update(read.files)
         if slot is None:
             self._loaded[tile] = _HERE
             return self._home(tile), None
@@ -206,7 +207,7 @@ class TileStore:
         pending, self._pending = self._pending, {}
         for tile, (read, slot) in pending.items():
             if slot is None and read.done and not read.error:
-                self.files.unverified.add(read.file)
+                self.files.unverified.update(read.files)
                 self._loaded[tile] = _HERE
         self._ring = Ring(self.placement.ring_bytes)
 
@@ -239,7 +240,7 @@ class TileStore:
         return self._arena.address + self.tiling.home[tile] + self.tiling.offset[tile] % ALIGNMENT
 
     def copy_rows(self, matrix: int, first_row: int, rows: int, address: int) -> None:
-        """Copies rows to `address`, reading no more than those that are not resident."""
+        """Copies rows that are not scattered to `address`, reading those that are not resident."""
         tiling, stored = self.tiling, self.tiling.matrices[matrix]
         begin = stored.offset + first_row * stored.row_bytes
         end = begin + rows * stored.row_bytes
@@ -254,15 +255,10 @@ class TileStore:
 
     def copy_bytes(self, name: str, offset: int, nbytes: int, address: int) -> None:
         """Reads a range of a file to any address, on this thread."""
-        file, began = self.files.open(name), time.perf_counter()
-        self.files.unverified.add(file)
-        while nbytes:
-            lead = offset % ALIGNMENT
-            count = min(nbytes, len(self._buffer.view) - lead)
-            target = self._buffer.view[: -(-(lead + count) // ALIGNMENT) * ALIGNMENT]
-            self._copied_bytes += file.read(target, offset - lead, lead + count, self.fits)
-            ctypes.memmove(address, self._buffer.address + lead, count)
-            offset, address, nbytes = offset + count, address + count, nbytes - count
+        began = time.perf_counter()
+        self._copied_bytes += self.files.copy(
+            name, offset, nbytes, address, self._buffer, self.fits
+        )
         self._copy_seconds += time.perf_counter() - began
         if self._trace:
             self._trace.span("stall", "reading rows", began)

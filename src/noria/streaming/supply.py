@@ -9,8 +9,10 @@ from pathlib import Path
 
 import torch
 
+from noria.encodings import products
+from noria.encodings.products import StoredRun
 from noria.kernels.choice import Kernels
-from noria.kernels.product import Operand, Pieces, Run, as_tensors, assemble
+from noria.kernels.product import MOST_PLANES, Operand, Pieces
 from noria.planning.budget import LEAST_SLOTS, Budget, Placement, holds_all
 from noria.planning.device import DeviceBudget
 from noria.planning.tiles import Part
@@ -19,6 +21,7 @@ from noria.streaming.device_experts import DeviceExperts
 from noria.streaming.device_stage import DeviceStage
 from noria.streaming.expert_cache import MOST_READS, ExpertCache
 from noria.streaming.readers import on_reader_thread
+from noria.streaming.rows import operand_of, read_rows
 from noria.streaming.store import TileStore
 from noria.streaming.trace import Trace
 
@@ -155,20 +158,24 @@ class Supply:
     def multiply(
         self, x: torch.Tensor, parts: Sequence[Part], operand: Operand, bias: torch.Tensor | None
     ) -> torch.Tensor:
+        """The parts are all stored as the operand says."""
         if self.stage:
             return self.stage.device.multiply(x, operand, bias, self._runs(self.stage, parts))
-        return self.kernels.multiply(x.contiguous(), operand, bias, self._pieces(parts))
+        batches = self._pieces(parts, operand)
+        return products.multiply(self.kernels, x.contiguous(), operand, bias, batches)
 
     def fill(self, out: torch.Tensor, parts: Sequence[Part], scheduled: bool) -> None:
         """Copies rows into `out`. If `scheduled`, the next pass prefetches them."""
         if self.stage:
             self.stage.device.assemble(out, self._runs(self.stage, parts))
-        elif scheduled:
-            operand = Operand(len(out), out.shape[1], out.dtype, False)
-            assemble(out, as_tensors(self._pieces(parts), operand))
-        else:
-            for matrix, first, rows, row in parts:
-                self.store.copy_rows(matrix, first, rows, out[row:].data_ptr())
+            return
+        for part in parts:
+            matrix, first, rows, row = part
+            if scheduled:
+                operand = operand_of(self.tiling.matrices[matrix], rows)
+                products.assemble(out, products.plain_runs(self._pieces([part], operand), operand))
+            else:
+                read_rows(self.store, matrix, range(first, first + rows), out[row : row + rows])
 
     def _is_routed(self, parts: Sequence[Part]) -> bool:
         """An expert that no router announced is read whole, now."""
@@ -177,11 +184,30 @@ class Supply:
             self.route({expert: 1}, 1, in_any_order=False)
         return expert >= 0
 
-    def _pieces(self, parts: Sequence[Part]) -> Iterable[Pieces]:
+    def _pieces(self, parts: Sequence[Part], operand: Operand) -> Iterable[Pieces]:
+        batches: Iterable[Pieces]
         if self.experts and self._is_routed(parts):
             batches = self.experts.pieces(parts)
-            return self._traced(parts, batches) if self._trace else batches
-        return self.store.pieces(*parts[0][:3]) if len(parts) == 1 else self._joined(parts)
+            batches = self._traced(parts, batches) if self._trace else batches
+        elif len(parts) == 1 and not parts[0].row:
+            batches = self.store.pieces(*parts[0][:3])
+        else:
+            batches = self._joined(parts)
+        is_scattered = operand.encoding and len(operand.encoding.planes) > 1
+        return self._with_planes(parts, batches) if is_scattered else batches
+
+    def _with_planes(self, parts: Sequence[Part], batches: Iterable[Pieces]) -> Iterator[Pieces]:
+        """From the address of each piece's tile, those of its rows in every plane."""
+        tiling, cuts = self.tiling, self.tiling.cuts(parts)
+        for batch in batches:
+            wide = array("q")
+            for address, (tile, first, row, rows) in zip(batch[::3], cuts, strict=False):
+                packing = tiling.matrices[tiling.matrix[tile]].packing
+                assert packing
+                codes, *sides = (address + at for at, _ in tiling.windows(tile, first, rows))
+                sides += [0] * (MOST_PLANES - 1 - len(sides))
+                wide.extend((codes, row, rows, packing.first + first, *sides))
+            yield wide
 
     def _joined(self, parts: Sequence[Part]) -> Iterator[Pieces]:
         for matrix, first, rows, row in parts:
@@ -198,10 +224,10 @@ class Supply:
             name = self.tiling.matrices[parts[0].matrix].name
             self._trace.span("compute", name, start, tiles=len(batch) // 3)
 
-    def _runs(self, stage: DeviceStage, parts: Sequence[Part]) -> Iterable[Run]:
+    def _runs(self, stage: DeviceStage, parts: Sequence[Part]) -> Iterable[StoredRun]:
         if self.device_experts and self._is_routed(parts):
             return self.device_experts.runs(parts)
-        if len(parts) == 1:
+        if len(parts) == 1 and not parts[0].row:
             return stage.runs(*parts[0][:3])
         return ((part.row + row, run) for part in parts for row, run in stage.runs(*part[:3]))
 

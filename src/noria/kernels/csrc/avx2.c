@@ -18,6 +18,33 @@ typedef __m256 vec;
 #define v_load_bf16(p) _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(HALVES(p)), 16))
 #define v_load_f16(p) _mm256_cvtph_ps(HALVES(p))
 #define v_store_f16(p, v) _mm_storeu_si128((__m128i *)(p), _mm256_cvtps_ph(v, 0))
+#define v_mul _mm256_mul_ps
+
+typedef __m256i ivec;
+typedef struct { vec part[2]; } table;
+#define i_splat _mm256_set1_epi32
+#define i_add _mm256_add_epi32
+#define i_sub _mm256_sub_epi32
+#define i_and _mm256_and_si256
+#define i_or _mm256_or_si256
+#define i_shl _mm256_slli_epi32
+#define i_shr _mm256_srli_epi32
+#define i_shr_each _mm256_srlv_epi32
+#define i_load(p) _mm256_loadu_si256((const __m256i *)(p))
+#define i_load_u8(p) _mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)(p)))
+#define i_load_s8(p) _mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)(p)))
+#define i_words(p) i_splat((int32_t)word_at(p))
+#define v_from_ints _mm256_cvtepi32_ps
+#define v_to_ints _mm256_cvttps_epi32
+#define v_from_bits _mm256_castsi256_ps
+#define v_bits _mm256_castps_si256
+#define v_splat_f16(p) _mm256_cvtph_ps(_mm_set1_epi16(half_at(p)))
+#define v_join_halves(low, high) (low) /* wanted only with 16 lanes */
+
+TARGET INLINE vec v_lookup(table t, ivec codes) {
+    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(t.part[0], codes),
+                            _mm256_permutevar8x32_ps(t.part[1], codes), v_from_bits(i_shl(codes, 28)));
+}
 
 TARGET INLINE float v_sum(vec v) {
     __m128 half = _mm_add_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));

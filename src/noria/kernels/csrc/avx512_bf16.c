@@ -8,6 +8,7 @@
 #define TARGET FOR_CPU("avx512f,avx512bw,avx512bf16")
 #define KERNELS noria_avx512_bf16
 #define PAIRS 1
+#define v_pairs(low, high) ((vec)_mm512_cvtne2ps_pbh(high, low))
 #define v_fma(a, b, sum) _mm512_dpbf16_ps(sum, (__m512bh)(a), (__m512bh)(b))
 
 #include "kernels.h"

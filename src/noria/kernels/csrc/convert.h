@@ -46,17 +46,36 @@ TARGET INLINE void emit(const Product *p, int64_t token, int64_t first, float *s
     narrow(p->out + (token * p->rows + first) * ITEM_BYTES(p->out_type), (int)p->out_type, sums, count);
 }
 
-static const Piece NO_PIECE = {0, 0, 0};
+static const Piece NO_PIECE = {0};
 
 /* The `unit`th run of at most job->outputs stored rows. NO_PIECE after the last. */
 static Piece rows_of_unit(const Job *job, int64_t unit) {
-    int64_t row_bytes = job->product->cols * ITEM_BYTES(job->product->weight_type);
-    for (const Piece *piece = job->pieces; piece < job->pieces + job->count; piece++) {
-        int64_t skipped = unit * job->outputs;
-        if (skipped < piece->rows)
-            return (Piece){piece->data + skipped * row_bytes, piece->first_row + skipped,
-                           MIN(job->outputs, piece->rows - skipped)};
-        unit -= CEIL_DIV(piece->rows, job->outputs);
+    for (int64_t i = 0; i < job->count; i++) {
+        Piece piece = piece_at(job, i);
+        if (unit * job->outputs < piece.rows) {
+            piece = from_row(job->product, &piece, unit * job->outputs);
+            piece.rows = MIN(job->outputs, piece.rows);
+            return piece;
+        }
+        unit -= CEIL_DIV(piece.rows, job->outputs);
     }
     return NO_PIECE;
+}
+
+/* Decodes `count` operands of one of a piece's rows, from operand `k` on. `target` has room up to
+ * the next multiple of 32 weights. */
+TARGET static void decode_row(const Job *job, float *target, const Piece *piece, int64_t row,
+                              int64_t k, int64_t count) {
+    const Piece rest = from_row(job->product, piece, row);
+#ifdef PAIRS /* rounded to bf16, as transformers would have the weights */
+    for (int64_t done = 0; done < count; done += 512) {
+        float wide[1024];
+        const int64_t pairs = MIN(512, count - done);
+        job->decode(wide, job->product->encoding, &rest, 2 * (k + done), 2 * pairs);
+        for (int64_t i = 0; i < pairs; i += LANES)
+            v_store(target + done + i, v_pairs(v_load(wide + 2 * i), v_load(wide + 2 * i + LANES)));
+    }
+#else
+    job->decode(target, job->product->encoding, &rest, k, count);
+#endif
 }

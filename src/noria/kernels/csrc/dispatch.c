@@ -52,8 +52,8 @@ int64_t noria_supports(int64_t variant) { return variant == NEON; }
 
 /* Whether an operand is two bf16 numbers rather than one float. */
 static int in_pairs(const Product *p) {
-    return p->variant == AVX512_BF16 && p->x_type == BF16 && p->weight_type == BF16 &&
-           !p->summed && p->cols % 2 == 0;
+    return p->variant == AVX512_BF16 && p->x_type == BF16 && !p->summed && p->cols % 2 == 0 &&
+           (p->encoding ? p->tokens > 1 : p->weight_type == BF16);
 }
 
 static const Kernels *float_kernels(int64_t variant) {
@@ -84,7 +84,9 @@ static int64_t x_floats(const Product *p) {
 
 int64_t noria_workspace_bytes(const Product *p) {
     int few = p->tokens <= kernels_for(p)->few_tokens;
-    return LINE + 4 * (x_floats(p) + (few ? 0 : p->threads * SCRATCH_FLOATS(p->tokens)));
+    int decodes_rows = p->encoding && !p->summed && p->tokens > 1;
+    int64_t scratch = few ? decodes_rows * DOT_ROWS * X_STRIDE(depth_of(p)) : SCRATCH_FLOATS(p->tokens);
+    return LINE + 4 * (x_floats(p) + p->threads * scratch);
 }
 
 /* Each call of `task` takes units of work until none is left, so any number of calls will do. */
@@ -105,25 +107,27 @@ void noria_attend(const Attention *attention, float scale) {
     on_threads(attention->threads, float_kernels(attention->variant)->attend, &job);
 }
 
-void noria_multiply(Product *p, const Piece *pieces, int64_t count) {
+void noria_multiply(Product *p, const void *pieces, int64_t count) {
     const Kernels *kernels = kernels_for(p);
     float *x = (float *)ROUND_UP((uintptr_t)p->workspace, LINE);
-    Job job = {p, pieces, count, depth_of(p), x, x + x_floats(p), 0, 0};
+    Decoder decode = p->encoding ? float_kernels(p->variant)->decoders[p->encoding->type] : 0;
+    Job job = {p, decode, pieces, count, depth_of(p), x, x + x_floats(p), 0, 0};
     int64_t outputs = p->summed ? p->cols : 0;
-    for (int64_t i = 0; i < count && !p->summed; i++) outputs += pieces[i].rows;
+    for (int64_t i = 0; i < count && !p->summed; i++) outputs += piece_at(&job, i).rows;
 
     if (p->tokens <= kernels->few_tokens) {
         if (!p->packed) kernels->copy_x(&job);
         if (p->summed) { /* wide stripes, since each is a separate short run of every row */
-            job.outputs = MIN(ROUND_UP(CEIL_DIV(outputs, p->threads), 64), 2048);
+            job.outputs = MIN(ROUND_UP(CEIL_DIV(outputs, p->threads), 64), AXPY_OUTPUTS);
             run(kernels->axpy, &job);
         } else {
             job.outputs = ROUND_UP(MIN(CEIL_DIV(outputs, 8 * p->threads), DOT_OUTPUTS), 16);
-            run(kernels->dot, &job);
+            run(decode && p->tokens == 1 ? kernels->fused : kernels->dot, &job);
         }
     } else {
         if (!p->packed) run(kernels->pack_x, &job);
         job.outputs = MIN(ROUND_UP(CEIL_DIV(outputs, 4 * p->threads), 24), BLOCK_OUTPUTS);
+        if (decode && p->summed) job.outputs = BLOCK_OUTPUTS; /* a decoder starts at a multiple of 32 */
         run(kernels->blocked, &job);
     }
     p->packed = 1;

@@ -1,13 +1,12 @@
 /* A few tokens: memory is the limit, so each weight goes from the tile to a register and no further. */
 
-enum { DOT_ROWS = 4 };
-
 TARGET static void copy_x(Job *job) {
     const Product *p = job->product;
     int type = OPERAND(p->x_type);
     for (int64_t t = 0; t < p->tokens; t++)
         widen(job->x + t * X_STRIDE(job->depth), p->x + t * job->depth * ITEM_BYTES(type),
               type, job->depth);
+    for (int64_t k = job->depth; k % 32; k++) job->x[k] = 0; /* for an encoded row's padding */
 }
 
 /* DOT_ROWS stored rows times `tokens` rows of x. `type` and `tokens` are constants once inlined. */
@@ -39,7 +38,7 @@ TARGET INLINE void dot_rows(const char *const *rows, int type, const float *x, i
     }
 }
 
-TARGET INLINE void dot_piece(const Job *job, Piece piece, int type) {
+TARGET INLINE void dot_piece(const Job *job, Piece piece, float *decoded, int type) {
     const Product *p = job->product;
     const int64_t depth = job->depth, groups = CEIL_DIV(p->tokens, DOT_TOKENS);
     /* The rows of a step lie far apart, so each of them continues one long sequential stream. */
@@ -47,8 +46,12 @@ TARGET INLINE void dot_piece(const Job *job, Piece piece, int type) {
     float outputs[FEW_TOKENS][DOT_OUTPUTS] = {{0}};
     for (int64_t step = 0; step < steps; step++) {
         const char *rows[DOT_ROWS];
-        for (int r = 0; r < DOT_ROWS; r++)
-            rows[r] = piece.data + MIN(r * steps + step, piece.rows - 1) * depth * ITEM_BYTES(type);
+        for (int r = 0; r < DOT_ROWS; r++) {
+            const int64_t row = MIN(r * steps + step, piece.rows - 1);
+            if (job->decode) decode_row(job, decoded + r * X_STRIDE(depth), &piece, row, 0, depth);
+            rows[r] = job->decode ? (const char *)(decoded + r * X_STRIDE(depth))
+                                  : piece.data + row * depth * ITEM_BYTES(type);
+        }
         for (int64_t group = 0; group < groups; group++) {
             int64_t first = p->tokens * group / groups;
             int64_t tokens = p->tokens * (group + 1) / groups - first;
@@ -66,13 +69,14 @@ TARGET INLINE void dot_piece(const Job *job, Piece piece, int type) {
 /* out = x @ piece.T */
 TARGET static void dot(int64_t begin, int64_t end, void *context) {
     Job *job = context;
-    int type = OPERAND(job->product->weight_type);
+    int type = job->decode ? F32 : OPERAND(job->product->weight_type);
+    float *decoded = job->decode ? job->scratch + begin * DOT_ROWS * X_STRIDE(job->depth) : 0;
     for (Piece piece; (piece = rows_of_unit(job, TAKE_NEXT(&job->next))).rows;) {
-        if (type == F32) dot_piece(job, piece, F32);
-        else if (type == BF16) dot_piece(job, piece, BF16);
-        else dot_piece(job, piece, F16);
+        if (type == F32) dot_piece(job, piece, decoded, F32);
+        else if (type == BF16) dot_piece(job, piece, decoded, BF16);
+        else dot_piece(job, piece, decoded, F16);
     }
-    (void)begin, (void)end;
+    (void)end;
 }
 
 /* Adds `rows` stored rows, each scaled by its number in x, to `width` outputs of one token. */
@@ -102,14 +106,20 @@ TARGET INLINE void axpy_rows(float *out, int64_t width, const float *x, const ch
 
 TARGET INLINE void axpy_stripe(const Job *job, int64_t first, int type) {
     const Product *p = job->product;
-    const int64_t width = MIN(job->outputs, p->cols - first), row_bytes = p->cols * ITEM_BYTES(type);
-    for (const Piece *piece = job->pieces; piece < job->pieces + job->count; piece++) {
-        for (int64_t row = 0, rows; row < piece->rows; row += rows) {
-            rows = piece->rows - row >= DOT_ROWS ? DOT_ROWS : 1;
-            const char *weights = piece->data + row * row_bytes + first * ITEM_BYTES(type);
+    float decoded[DOT_ROWS][AXPY_OUTPUTS + 16];
+    const int64_t width = MIN(job->outputs, p->cols - first);
+    const int64_t row_bytes = job->decode ? (int64_t)sizeof decoded[0] : p->cols * ITEM_BYTES(type);
+    for (int64_t i = 0; i < job->count; i++) {
+        const Piece piece = piece_at(job, i);
+        for (int64_t row = 0, rows; row < piece.rows; row += rows) {
+            rows = piece.rows - row >= DOT_ROWS ? DOT_ROWS : 1;
+            for (int64_t r = 0; r < rows && job->decode; r++)
+                decode_row(job, decoded[r], &piece, row + r, first, width);
+            const char *weights = job->decode ? (const char *)decoded
+                                              : piece.data + row * row_bytes + first * ITEM_BYTES(type);
             for (int64_t t = 0; t < p->tokens; t++) {
                 float *out = (float *)p->out + t * p->cols + first;
-                const float *x = job->x + t * X_STRIDE(job->depth) + piece->first_row + row;
+                const float *x = job->x + t * X_STRIDE(job->depth) + piece.first_row + row;
                 if (rows == 1) axpy_rows(out, width, x, weights, row_bytes, type, 1);
                 else axpy_rows(out, width, x, weights, row_bytes, type, DOT_ROWS);
             }
@@ -120,7 +130,7 @@ TARGET INLINE void axpy_stripe(const Job *job, int64_t first, int type) {
 /* out += x[:, piece's rows] @ piece */
 TARGET static void axpy(int64_t begin, int64_t end, void *context) {
     Job *job = context;
-    int type = OPERAND(job->product->weight_type);
+    int type = job->decode ? F32 : OPERAND(job->product->weight_type);
     for (int64_t first; (first = TAKE_NEXT(&job->next) * job->outputs) < job->product->cols;) {
         if (type == F32) axpy_stripe(job, first, F32);
         else if (type == BF16) axpy_stripe(job, first, BF16);

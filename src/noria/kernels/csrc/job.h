@@ -2,12 +2,18 @@
 #ifndef NORIA_JOB_H
 #define NORIA_JOB_H
 
+#include <stddef.h>
+#include <string.h>
+
 #include "noria.h"
 
 #if defined(_MSC_VER) && !defined(__clang__)
 #include <intrin.h>
 #define INLINE static __forceinline
 #define UNROLL
+#define ROLLED
+#define IN_MEMORY(address) ((void)(address))
+#define PREFETCH_SOON(address) ((void)(address))
 #define PREFETCH(address) ((void)(address))
 #define PREFETCH_ONCE(address) ((void)(address))
 #define TAKE_NEXT(counter) (_InterlockedIncrement64(counter) - 1)
@@ -15,6 +21,9 @@
 #else
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
+#define ROLLED _Pragma("GCC unroll 1") /* so that it is vectorised as a loop */
+#define IN_MEMORY(address) __asm__("" : "+m"(*(address)))
+#define PREFETCH_SOON(address) __builtin_prefetch(address, 0, 3)
 #define PREFETCH(address) __builtin_prefetch(address, 0, 2)
 #define PREFETCH_ONCE(address) __builtin_prefetch(address, 0, 0)
 #define TAKE_NEXT(counter) __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED)
@@ -23,6 +32,9 @@
 
 enum {
     LINE = 64,          /* bytes in a cache line */
+    FETCH_AHEAD = 2048, /* bytes of an encoded row */
+    DOT_ROWS = 4,       /* stored rows that the few-token kernels take together */
+    AXPY_OUTPUTS = 2048,
     DOT_OUTPUTS = 128,  /* with few tokens, a thread takes at most this many outputs at a time */
     BLOCK_OUTPUTS = 96, /* with many, it takes at most this many outputs at a time, */
     BLOCK_TOKENS = 512, /* for at most this many tokens, */
@@ -36,13 +48,18 @@ enum {
 #define ROUND_UP(a, b) (CEIL_DIV(a, b) * (b))
 #define ITEM_BYTES(type) ((type) == F32 ? 4 : 2)
 
+/* Decodes `count` weights of a piece's first row from `k` on, which is a multiple of 32. It may
+ * write on to the next multiple. */
+typedef void (*Decoder)(float *out, const Encoding *, const Piece *, int64_t k, int64_t count);
+
 typedef struct {
     const Product *product;
-    const Piece *pieces;
+    Decoder decode; /* null for plain rows */
+    const char *pieces;
     int64_t count;
     int64_t depth;   /* the length of a row of x, in 32-bit operands */
     float *x;        /* x as the kernel wants it */
-    float *scratch;  /* SCRATCH_FLOATS for each thread */
+    float *scratch;  /* for each thread: SCRATCH_FLOATS, or with few tokens DOT_ROWS decoded rows */
     int64_t outputs; /* outputs in one unit of work */
     volatile int64_t next; /* the first unit of work that no thread has taken */
 } Job;
@@ -65,8 +82,31 @@ typedef struct {
     void (*copy_x)(Job *);
     Task dot, axpy;       /* few tokens */
     Task pack_x, blocked; /* many */
-    Task attend;
+    Task attend, fused;
+    const Decoder *decoders;
 } Kernels;
+
+static inline Piece piece_at(const Job *job, int64_t i) {
+    const Encoding *e = job->product->encoding;
+    Piece piece = {0};
+    if (e && e->planes > 1) memcpy(&piece, job->pieces + i * sizeof piece, sizeof piece);
+    else memcpy(&piece, job->pieces + i * offsetof(Piece, origin), offsetof(Piece, origin));
+    return piece;
+}
+
+/* The rest of a piece, after `skipped` of its rows. */
+static inline Piece from_row(const Product *p, const Piece *whole, int64_t skipped) {
+    const Encoding *e = p->encoding;
+    Piece piece = *whole;
+    if (!e) piece.data += skipped * p->cols * ITEM_BYTES(p->weight_type);
+    for (int64_t i = 0; e && i < e->planes; i++) {
+        int64_t shared = e->plane[i].rows;
+        int64_t steps = shared == 1 ? skipped : (piece.origin % shared + skipped) / shared;
+        *(i ? &piece.sides[i - 1] : &piece.data) += steps * e->plane[i].step;
+    }
+    piece.first_row += skipped, piece.origin += skipped, piece.rows -= skipped;
+    return piece;
+}
 
 /* Whether to fetch weights as data that is used once, which leaves the interpreter's own code and
  * data in cache between products. The hint differs by maker, and has been measured on AMD only. */

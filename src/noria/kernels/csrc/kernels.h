@@ -1,5 +1,4 @@
 /* The kernels, written once over the vector operations that the including file defines. */
-#include <string.h>
 
 /* The type in which x and the weights are loaded. A pair of bf16 is loaded unchanged. */
 #ifdef PAIRS
@@ -13,8 +12,9 @@
 #include "many_tokens.h"
 
 #ifdef PAIRS
-const Kernels KERNELS = {LANES, FEW_TOKENS, copy_x, dot, axpy, pack_x, blocked, 0};
+const Kernels KERNELS = {LANES, FEW_TOKENS, copy_x, dot, axpy, pack_x, blocked, 0, 0, 0};
 #else
 #include "attend.h"
-const Kernels KERNELS = {LANES, FEW_TOKENS, copy_x, dot, axpy, pack_x, blocked, attend};
+#include "encoded.h"
+const Kernels KERNELS = {LANES, FEW_TOKENS, copy_x, dot, axpy, pack_x, blocked, attend, fused, DECODERS};
 #endif

@@ -108,6 +108,25 @@ TARGET static void multiply_block(const Job *job, const Block *b, int64_t k, int
     }
 }
 
+/* One step of `multiply_piece`. The next one will be in `coming`. */
+TARGET static void multiply_encoded(const Job *job, const Block *b, const Piece *piece, int64_t k,
+                                    int64_t count, const Piece *coming) {
+    const Product *p = job->product;
+    const int64_t row_bytes = p->encoding->plane[0].step;
+    Lookahead next = {0};
+    if (p->summed) {
+        for (int64_t i = 0; i < count; i++)
+            decode_row(job, b->weights + i * BLOCK_OUTPUTS, piece, k + i, b->first_output, b->outputs);
+    } else {
+        for (int64_t o = 0; o < b->outputs; o++)
+            decode_row(job, b->weights + o * BLOCK_STRIDE, piece, o, k, count);
+        if (coming->rows && p->encoding->plane[0].rows == 1)
+            next = (Lookahead){coming->data + (coming == piece ? (k + count) * row_bytes / job->depth : 0),
+                               coming->rows, count * row_bytes / job->depth, row_bytes};
+    }
+    multiply_block(job, b, p->summed ? piece->first_row + k : k, count, next);
+}
+
 TARGET static void multiply_piece(const Job *job, const Block *b, Piece piece, Piece following) {
     const Product *p = job->product;
     const int type = OPERAND(p->weight_type);
@@ -118,7 +137,9 @@ TARGET static void multiply_piece(const Job *job, const Block *b, Piece piece, P
 
     for (int64_t k = 0; k < depth; k += step) {
         const int64_t count = MIN(step, depth - k), after = MIN(step, depth - k - count);
-        if (p->summed) {
+        if (job->decode) {
+            multiply_encoded(job, b, &piece, k, count, after ? &piece : &following);
+        } else if (p->summed) {
             const char *source = piece.data + k * row_bytes + b->first_output * size;
             for (int64_t i = 0; i < count; i++)
                 widen(b->weights + i * BLOCK_OUTPUTS, source + i * row_bytes, type, b->outputs);
@@ -167,7 +188,7 @@ TARGET static void blocked(int64_t begin, int64_t end, void *context) {
             b.outputs = MIN(job->outputs, p->cols - b.first_output);
             if (b.outputs <= 0) break;
             for (int64_t i = 0; i < job->count; i++)
-                multiply_piece(job, &b, job->pieces[i], NO_PIECE);
+                multiply_piece(job, &b, piece_at(job, i), NO_PIECE);
         } else {
             Piece piece = rows_of_unit(job, unit / chunks);
             b.first_output = piece.first_row;

@@ -20,14 +20,32 @@
 #define NORIA_ARM 1
 #endif
 
-enum { F32, BF16, F16 };
+enum { F32, BF16, F16, E8M0 /* for scales only */ };
 enum { AVX2, AVX512, AVX512_BF16, NEON };
 
-/* Consecutive stored rows of a matrix. No alignment is assumed. */
+enum {
+    LOSSLESS, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, IQ4_NL, GGML_MXFP4, /* whole blocks of 32, in one plane */
+    Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_XS,                       /* of 256 */
+    FP8, INT8, MXFP4, INT4, BNB4, /* a scale for each `block` weights, which is a multiple of 32 */
+    GPTQ, AWQ,                    /* a scale for each column */
+};
+enum { MOST_PLANES = 5 };
+
+/* As checkpoint/encoding.py has it. With several planes, `cols` is a multiple of 32. */
+typedef struct {
+    int64_t type, cols, planes, block, scale_type;
+    int64_t shift; /* the bits of a float */
+    struct { int64_t rows, step; } plane[MOST_PLANES];
+} Encoding;
+
+/* Consecutive stored rows of a matrix. No alignment is assumed. Unless the matrix has several
+ * planes, pieces are passed without their last two fields. */
 typedef struct {
     const char *data;
-    int64_t first_row;
+    int64_t first_row; /* in the product */
     int64_t rows;
+    int64_t origin;                     /* the same row's number in the stored matrix */
+    const char *sides[MOST_PLANES - 1]; /* each further plane, from the step that holds that row */
 } Piece;
 
 /* One product of x, which has `tokens` contiguous rows, with a matrix stored as rows x cols.
@@ -46,6 +64,7 @@ typedef struct {
     char *out;
     char *workspace; /* noria_workspace_bytes() long, kept between the calls of one product */
     int64_t packed;  /* 0 at first; set once x has been laid out in the workspace */
+    const Encoding *encoding; /* null for plain rows, which are of `weight_type` */
 } Product;
 
 /* Attention for one new token in each sequence, straight from a bf16 or fp16 cache, in fp32.
@@ -73,7 +92,7 @@ typedef int32_t (*ParallelFor)(int64_t begin, int64_t end, int64_t grain, Task, 
 EXPORT void noria_use_threads(ParallelFor parallel_for);
 EXPORT int64_t noria_supports(int64_t variant);
 EXPORT int64_t noria_workspace_bytes(const Product *product);
-EXPORT void noria_multiply(Product *product, const Piece *pieces, int64_t count);
+EXPORT void noria_multiply(Product *product, const void *pieces, int64_t count);
 EXPORT void noria_attend(const Attention *attention, float scale);
 
 #endif

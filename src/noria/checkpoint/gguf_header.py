@@ -1,0 +1,117 @@
+"""The header of a GGUF file, by ggml's docs/gguf.md. The gguf package needs the whole file here."""
+
+import math
+import struct
+from typing import Any, BinaryIO
+
+from noria.checkpoint.encoding import GGML_BLOCKS, Packing, ggml_encoding
+from noria.checkpoint.safetensors_header import MAX_HEADER_BYTES, check_ranges
+from noria.checkpoint.tensor import StoredTensor, damaged
+from noria.errors import NoriaError
+
+MAGIC = b"GGUF"
+_PLAIN = {0: "float32", 1: "float16", 30: "bfloat16"}
+_TYPES = {
+    2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 9: "Q8_1", 10: "Q2_K", 11: "Q3_K",
+    12: "Q4_K", 13: "Q5_K", 14: "Q6_K", 15: "Q8_K", 16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS",
+    19: "IQ1_S", 20: "IQ4_NL", 21: "IQ3_S", 22: "IQ2_S", 23: "IQ4_XS", 24: "I8", 25: "I16",
+    26: "I32", 27: "I64", 28: "F64", 29: "IQ1_M", 34: "TQ1_0", 35: "TQ2_0", 39: "MXFP4",
+    40: "NVFP4", 41: "Q1_0",
+}  # fmt: skip
+_NUMBERS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
+_STRING, _ARRAY = 8, 9
+_LONGEST_KEPT = 4096  # longer arrays are vocabularies, of which only the length is wanted
+_MOST_ENTRIES = 2**18
+
+
+class _Cursor:
+    """Reads ahead in large steps, since each may be a request."""
+
+    def __init__(self, stream: BinaryIO, file: str, size: int) -> None:
+        self.position, self._data = 0, bytearray()
+        self._stream, self._file, self._size = stream, file, size
+
+    def skip(self, nbytes: int) -> int:
+        start, self.position = self.position, self.position + nbytes
+        if self.position > len(self._data):
+            if self.position <= min(self._size, MAX_HEADER_BYTES):
+                self._data += self._stream.read(self.position - len(self._data) + 2**20)
+            if self.position > len(self._data):
+                raise damaged(self._file, "its header is cut short, or has an absurd length in it")
+        return start
+
+    def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
+        start = self.skip(count * struct.calcsize(f"<{code}"))
+        return struct.unpack_from(f"<{count}{code}", self._data, start)
+
+    def number(self, code: str) -> Any:
+        return self.numbers(code)[0]
+
+    def text(self) -> str:
+        start = self.skip(self.number("Q"))
+        return self._data[start : self.position].decode(errors="replace")
+
+    def value(self, kind: int) -> Any:
+        if kind in _NUMBERS:
+            return self.number(_NUMBERS[kind])
+        if kind == _STRING:
+            return self.text()
+        item, count = (self.number("I"), self.number("Q")) if kind == _ARRAY else (None, 0)
+        if item == _STRING and count <= 8 * _MOST_ENTRIES:
+            for _ in range(count):
+                self.skip(self.number("Q"))
+        elif item not in _NUMBERS:
+            raise damaged(self._file, "its header has a value of an unknown kind or absurd length")
+        elif count <= _LONGEST_KEPT:
+            return self.numbers(_NUMBERS[item], count)
+        else:
+            self.skip(count * struct.calcsize(f"<{_NUMBERS[item]}"))
+        return range(count)
+
+
+def read_gguf(
+    stream: BinaryIO, file: str, size: int, metadata: dict[str, Any]
+) -> dict[str, StoredTensor]:
+    """Every tensor, checked to lie inside the file. Long arrays enter `metadata` as ranges."""
+    cursor = _Cursor(stream, file, size)
+    if cursor.number("I").to_bytes(4, "little") != MAGIC:
+        raise damaged(file, "it does not start with a GGUF header")
+    if (version := cursor.number("I")) not in (2, 3):
+        kind = "big-endian" if version >= 2**24 else f"of version {version}"
+        raise NoriaError(f"{file} is GGUF {kind}. Noria reads little-endian versions 2 and 3.")
+    tensor_count, key_count = cursor.numbers("Q", 2)
+    if max(tensor_count, key_count) > _MOST_ENTRIES:
+        raise damaged(file, "its header has an absurd number of entries")
+    for _ in range(key_count):
+        key = cursor.text()
+        metadata[key] = cursor.value(cursor.number("I"))
+    entries: list[tuple[Any, ...]] = []
+    for _ in range(tensor_count):
+        name, axes = cursor.text(), cursor.number("I")
+        if not 1 <= axes <= 4:
+            raise damaged(file, f"the header's entry for {name[:80]} is malformed")
+        entries.append((name, cursor.numbers("Q", axes)[::-1], *map(cursor.number, "IQ")))
+
+    alignment = metadata.get("general.alignment", 32)
+    if type(alignment) is not int or alignment < 1:
+        raise damaged(file, "its alignment is not valid")
+    start = -(-cursor.position // alignment) * alignment
+    tensors = {n: _locate(file, n, shape, kind, start + at) for n, shape, kind, at in entries}
+    if len(tensors) < len(entries):
+        raise damaged(file, "two of its tensors have the same name")
+    check_ranges(file, tensors, size)
+    return tensors
+
+
+def _locate(file: str, name: str, shape: tuple[int, ...], kind: int, offset: int) -> StoredTensor:
+    if kind in _PLAIN:
+        return StoredTensor(file, offset, _PLAIN[kind], shape)
+    if (encoding := _TYPES.get(kind, f"ggml type {kind}")) not in GGML_BLOCKS:
+        raise NoriaError(
+            f"{file} stores {name} as {encoding}, which Noria cannot read. "
+            f"It reads F32, F16, BF16, {', '.join(GGML_BLOCKS)}. Use another of the model's files."
+        )
+    if len(shape) < 2 or not math.prod(shape) or shape[-1] % GGML_BLOCKS[encoding][0]:
+        raise damaged(file, f"the rows of {name} are no whole number of {encoding} blocks")
+    packing = Packing(ggml_encoding(encoding, shape[-1]), ((file, offset),))
+    return StoredTensor(file, offset, "float32", shape, None, packing)

@@ -1,0 +1,57 @@
+"""`noria compress`: a smaller copy of a model, or the original back."""
+
+import dataclasses
+import enum
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from noria import system
+from noria.cli import shared
+from noria.cli.progress import Meter
+from noria.sizes import format_size
+
+
+class Target(enum.StrEnum):
+    LOSSLESS = "lossless"
+    EIGHT_BIT = "8bit"
+    FOUR_BIT = "4bit"
+    ORIGINAL = "original"
+
+
+def compress(
+    model: shared.Model,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FOLDER", help="A new or empty folder.")
+    ],
+    to: Annotated[
+        Target,
+        typer.Option(
+            help="lossless keeps every bit of bf16 in 75% of its size, 8bit takes 53% and 4bit "
+            "about 30%. original restores a lossless copy."
+        ),
+    ],
+    as_json: shared.Json = False,
+    memory: shared.Memory = None,
+    threads: shared.Threads = None,
+    revision: shared.Revision = None,
+    trust_remote_code: shared.TrustRemoteCode = False,
+) -> None:
+    """Write a smaller copy that every command loads. Run it again to resume, or to check it."""
+    options = shared.start(memory, threads, "cpu", None, revision, trust_remote_code)
+    from noria.compression.compress import compress as write
+
+    with Meter("restoring" if to == "original" else "compressing", format_size) as meter:
+        result = write(model, output, to.value, options, meter.update)
+    if as_json:
+        print(json.dumps(dataclasses.asdict(result) | {"peak_memory": system.peak_memory()}))
+        return
+    kept = result.files - result.files_written
+    print(
+        f"{result.folder}: {format_size(result.bytes)}, {result.bytes / result.source_bytes:.1%} "
+        f"of {format_size(result.source_bytes)}."
+        + f" {kept} of its {result.files} weight files were there already, and are intact."
+        * bool(kept)
+    )

@@ -1,0 +1,1 @@
+"""Writing checkpoints: compressed copies, and the originals back."""

@@ -1,0 +1,189 @@
+"""`noria compress`: from a checkpoint to a smaller copy, or from a lossless copy back."""
+
+import contextlib
+import hashlib
+import itertools
+import json
+import os
+import shutil
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from noria import system
+from noria.checkpoint.hub import Repository, find_source
+from noria.checkpoint.index import companion_files, read_header, read_json
+from noria.checkpoint.source import Folder, Source
+from noria.checkpoint.tensor import damaged
+from noria.compression.output import MANIFEST, Output
+from noria.compression.reader import WORKER_BYTES, Reader, plain_bytes
+from noria.compression.recipe import choose_encodings
+from noria.compression.shards import Entry, cut_into_shards, shard_bytes
+from noria.encodings import own
+from noria.errors import BudgetError, NoriaError
+from noria.modeling.blueprint import Blueprint, draw_blueprint
+from noria.modeling.options import Options
+from noria.sizes import GIB, MIB, format_budget, format_size, round_up
+
+_FIXED_BYTES = 40 * MIB  # torch's code as it is first used, and the file being written
+_LICENCES = ("license", "licence", "notice", "use_policy")
+
+
+@dataclass(frozen=True)
+class Compressed:
+    folder: str
+    format: str
+    source_bytes: int
+    bytes: int
+    tensors: int
+    files_written: int  # of weights. Fewer than `files` if an earlier run had finished some
+    files: int
+
+
+def compress(
+    name: str | os.PathLike[str],
+    folder: Path,
+    target: str,
+    options: Options,
+    report: Callable[[float, float], None] = lambda done, total: None,
+) -> Compressed:
+    """`report` is told how many of the original's bytes are done, of those left for this run."""
+    source = find_source(name, options.revision, options.token)
+    folder = Path(os.path.expanduser(folder))
+    if folder.resolve().is_relative_to(source.folder.resolve()) and not source.gguf:
+        raise NoriaError(
+            f"Noria never writes into a checkpoint. Give a folder outside {source.name}."
+        )
+    blueprint = draw_blueprint(source, options)
+    entries = _entries(blueprint, target)
+    workers = _workers(entries, options)
+    total = sum(plain_bytes(entry.stored) for entry in entries)
+    cuts = cut_into_shards(entries, min(4 * GIB, max(32 * MIB, total // 12)))
+    shards = {f"model-{n:05}-of-{len(cuts):05}.safetensors": cut for n, cut in enumerate(cuts, 1)}
+
+    output = Output(folder, {"format": target, "source": _identity(blueprint)})
+    with output.claimed():
+        left = {file: cut for file, cut in shards.items() if not output.has(file)}
+        waiting = [entry for cut in left.values() for entry in cut]
+        downloads = max((source.bytes_to_fetch([e.stored.file]) for e in waiting), default=0)
+        room = sum(entry.nbytes for entry in waiting)
+        output.require(room + room // 50 + downloads + 32 * MIB * bool(waiting))
+        output.begin()
+        done, work = 0.0, sum(plain_bytes(entry.stored) for entry in waiting)
+
+        def advance(nbytes: float) -> None:
+            nonlocal done
+            report(done := done + nbytes, work)
+
+        for origin, files in itertools.groupby(left, lambda file: left[file][0].stored.file):
+            with (
+                _fetched(source, origin, output) as home,
+                contextlib.closing(Reader(home, workers)) as reader,
+            ):
+                for file in files:
+                    output.write(file, shard_bytes(left[file], target, reader, advance))
+
+        nbytes = sum((folder / file).stat().st_size for file in shards)
+        homes = {entry.key: file for file, cut in shards.items() for entry in cut}
+        index = {"metadata": {"total_size": nbytes}, "weight_map": homes}
+        output.write("model.safetensors.index.json", [json.dumps(index, indent=1).encode()])
+        _copy_companions(source, output)
+        output.finish(_config(source, target))
+    source_bytes = sum(entry.stored.nbytes for entry in entries)
+    return Compressed(
+        str(folder), target, source_bytes, nbytes, len(entries), len(left), len(shards)
+    )
+
+
+def _entries(blueprint: Blueprint, target: str) -> list[Entry]:
+    source, settings, index = blueprint.source, blueprint.quantisation or {}, blueprint.index
+    is_ours = settings.get("quant_method") == own.METHOD
+    is_lossless = is_ours and settings.get("format") == "lossless"
+    if target == "original" and not is_lossless:
+        reason = f"{settings.get('format')} has lost precision" if is_ours else "it is not one"
+        raise NoriaError(f"Only a lossless copy can be restored, not {source.name}: {reason}.")
+    if source.gguf or (settings and (target == "lossless" or not is_lossless)):
+        raise NoriaError(
+            f"{source.name} is {'GGUF' if source.gguf else 'compressed already'}, and each command "
+            "reads it as it is. To compress the model, give its bf16, fp16 or fp32 checkpoint."
+        )
+    encodings = choose_encodings(blueprint, target)
+    if target == "lossless" and not encodings:
+        warnings.warn(
+            f"{source.name} has no bf16 matrices, so a lossless copy will be no smaller.",
+            stacklevel=2,
+        )
+    checksums: dict[str, Any] = {}
+    for file, metadata in index.metadata.items() if is_lossless else ():
+        checksums |= {
+            key: note.get("crc32", -1) for key, note in own.notes_in(file, metadata).items()
+        }
+    return [
+        Entry(key, stored, encodings.get(stored), checksums.get(key, -1) if is_lossless else None)
+        for key, stored in index.tensors.items()
+    ]
+
+
+def _workers(entries: list[Entry], options: Options) -> int:
+    """As many as the budget and the cores allow, and one to wait for the disk."""
+    system.trim_heap()
+    fixed = _FIXED_BYTES + system.process_memory() * options.whole_process
+    fixed += 2 * max((entry.stored.nbytes for entry in entries if entry.stored.strides), default=0)
+    peak = system.peak_memory() * options.whole_process
+    total, least = options.total_memory(), max(peak, fixed + WORKER_BYTES)
+    if total < least:
+        least = round_up(least, MIB) + 8 * MIB  # two runs differ by a few
+        raise BudgetError(
+            "The memory budget is too small to compress. The least that would do is "
+            f"{options.name('memory')} {format_budget(least)} (it is {format_size(total)} now).",
+            least,
+        )
+    return min(torch.get_num_threads() + 1, 16, (total - fixed) // WORKER_BYTES)
+
+
+def _identity(blueprint: Blueprint) -> str:
+    """The same for the same weights: the hub's commit, or the files' sizes and times."""
+    source = blueprint.source
+    if source.folder.parent.name == "snapshots":
+        return f"{source.folder.parent.parent.name}@{source.folder.name}"
+    states = [
+        (file, (source.folder / file).stat()) for file in (*blueprint.index.files, "config.json")
+    ]
+    text = json.dumps([(file, state.st_size, state.st_mtime_ns) for file, state in states])
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+@contextlib.contextmanager
+def _fetched(source: Source, file: str, output: Output) -> Iterator[Path]:
+    """The folder that has a file. One that had to be downloaded is deleted afterwards."""
+    if not (isinstance(source, Repository) and source.bytes_to_fetch([file])):
+        yield source.folder
+        return
+    home = output.scratch / "download"
+    source.fetch_into(home, file)
+    if read_header(Folder(home, source.name), file, {}) != read_header(source, file, {}):
+        raise damaged(file, "it did not arrive whole")
+    yield home
+    shutil.rmtree(home)
+
+
+def _copy_companions(source: Source, output: Output) -> None:
+    licences = [name for name in source.names() if name.lower().startswith(_LICENCES)]
+    names = {*companion_files(source, code=True), *licences} - {"config.json", MANIFEST}
+    source.fetch(names)
+    for name in sorted(names):
+        with source.open(name) as stream:
+            output.write(name, iter(lambda: stream.read(MIB), b""))
+
+
+def _config(source: Source, target: str) -> bytes:
+    config = read_json(source, "config.json")
+    for key in ("quantization_config", "transformers_weights"):
+        config.pop(key, None)
+    if target != "original":
+        config["quantization_config"] = own.settings_for(target)
+    return json.dumps(config, indent=2).encode() + b"\n"

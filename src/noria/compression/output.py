@@ -1,0 +1,149 @@
+"""A folder that is written a file at a time, can be resumed, and never loads until it is whole."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from noria import system
+from noria.encodings.own import JOURNAL
+from noria.errors import NoriaError
+from noria.sizes import MIB, format_size
+
+MANIFEST, CHECKSUMS, VERSION = "noria.json", "SHA256SUMS", 1
+_LOCK, _PARTIAL = ".noria-lock", ".noria-partial"
+_FLUSH_BYTES = 256 * MIB
+
+
+class Output:
+    """Its journal names the job and the finished files, and ends as its manifest."""
+
+    def __init__(self, folder: Path, job: dict[str, Any]) -> None:
+        self.folder, self.scratch = folder, folder / _PARTIAL
+        self._job = job
+        self._sums: dict[str, str] = {}
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Refuses a folder that holds anything but the same job, or that is being written."""
+        with self._explained():
+            self._read_journal()
+            self.folder.mkdir(parents=True, exist_ok=True)
+            lock = filelock.FileLock(self.folder / _LOCK)
+            try:
+                lock.acquire(timeout=0)
+            except filelock.Timeout:
+                raise NoriaError(f"Another noria command is writing to {self.folder}.") from None
+            try:
+                self._read_journal()
+                self.clear_scratch()
+                yield
+            finally:
+                shutil.rmtree(self.scratch, ignore_errors=True)
+                lock.release()
+                with contextlib.suppress(OSError):
+                    (self.folder / _LOCK).unlink()
+
+    def _read_journal(self) -> None:
+        if self.folder.exists() and not self.folder.is_dir():
+            raise NoriaError(f"{self.folder} is a file. Give a new or empty folder to write to.")
+        names = {path.name for path in self.folder.glob("*")} - {_LOCK, _PARTIAL, ".DS_Store"}
+        if not names - {"lost+found"}:
+            return
+        try:
+            journal = json.loads(
+                (self.folder / (JOURNAL if JOURNAL in names else MANIFEST)).read_bytes()
+            )
+            version, job, self._sums = journal["version"], journal["job"], dict(journal["files"])
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            raise NoriaError(
+                f"{self.folder} holds files that this command did not write. "
+                f"Give a new or empty folder."
+            ) from None
+        if (version, job) != (VERSION, self._job):
+            raise NoriaError(
+                f"{self.folder} holds the result of another job: another format, another model, or "
+                "weights that have changed since. Give a new folder, or delete that one."
+            )
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise NoriaError(
+                f"Cannot write to {self.folder}: {error.strerror or error}. "
+                "Once that is mended, the same command goes on from the last finished file."
+            ) from error
+
+    def clear_scratch(self) -> None:
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        self.scratch.mkdir()
+
+    def require(self, nbytes: int) -> None:
+        if nbytes > (free := shutil.disk_usage(self.folder).free):
+            raise NoriaError(
+                f"This needs about {format_size(nbytes)} of disk, and {self.folder} has "
+                f"{format_size(free)} free. Make room, or write to another disk."
+            )
+
+    def has(self, name: str) -> bool:
+        """Whether an earlier run finished a file, which is read through to be sure."""
+        path = self.folder / name
+        if name not in self._sums or not path.is_file():
+            return False
+        with path.open("rb") as stream:
+            is_whole = hashlib.file_digest(stream, "sha256").hexdigest() == self._sums[name]
+        _forget(path)
+        return is_whole
+
+    def begin(self) -> None:
+        """From here to `finish`, the folder does not load."""
+        self._save_journal()
+        for name in ("config.json", MANIFEST):
+            (self.folder / name).unlink(missing_ok=True)
+
+    def write(self, name: str, chunks: Iterable[bytes | memoryview]) -> None:
+        self._sums[name] = self._replace(name, chunks)
+        self._save_journal()
+
+    def finish(self, config: bytes) -> None:
+        self._sums["config.json"] = hashlib.sha256(config).hexdigest()
+        lines = "".join(f"{digest}  {name}\n" for name, digest in sorted(self._sums.items()))
+        self._replace(CHECKSUMS, [lines.encode()])
+        self.write("config.json", [config])
+        (self.folder / JOURNAL).replace(self.folder / MANIFEST)
+
+    def _save_journal(self) -> None:
+        journal = {"version": VERSION, "job": self._job, "files": self._sums}
+        self._replace(JOURNAL, [json.dumps(journal, indent=1).encode()])
+
+    def _replace(self, name: str, chunks: Iterable[bytes | memoryview]) -> str:
+        """Writes a file whole or not at all, and returns its checksum."""
+        partial, digest, unflushed = self.scratch / "file", hashlib.sha256(), 0
+        with partial.open("wb") as stream:
+
+            def flush() -> None:
+                stream.flush()
+                os.fsync(stream.fileno())
+                _forget(partial)  # or the page cache would push other programs out
+
+            for chunk in chunks:
+                digest.update(chunk)
+                if (unflushed := unflushed + stream.write(chunk)) > _FLUSH_BYTES:
+                    flush()
+                    unflushed = 0
+            flush()
+        partial.replace(self.folder / name)
+        return digest.hexdigest()
+
+
+def _forget(path: Path) -> None:
+    with contextlib.closing(system.Handle(path, direct=False)) as handle:
+        handle.forget(0, 0)

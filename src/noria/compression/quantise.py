@@ -1,0 +1,103 @@
+"""Rounds rows of weights into ggml's blocks. Any of ggml's decoders reads the result."""
+
+import torch
+from torch import Tensor
+
+from noria.checkpoint.encoding import GGML_BLOCKS
+from noria.encodings.ggml import NON_LINEAR
+from noria.encodings.packed import look_up
+
+LARGEST = 2.0**20  # a block's fp16 scale reaches somewhat further
+
+# Steps from a group's lowest weight to its highest. With more than 15, the ends are clipped.
+_STEPS = (14.4, 14.8, 15.2, 15.6, 16.0)
+# What a block's largest weight becomes. The table is lopsided, so both of its ends are tried.
+_PEAKS = (-133.0, -127.0, -121.0, 113.0, 119.0)
+_NEAREST = tuple(
+    float(min(range(16), key=lambda code: abs(NON_LINEAR[code] - half / 2 - 0.25)))
+    for half in range(-256, 256)
+)
+
+
+def quantise(values: Tensor, name: str) -> Tensor:
+    """Rows of bytes. The values are finite, and within LARGEST."""
+    weights = GGML_BLOCKS[name][0]
+    padded = torch.nn.functional.pad(values.float(), (0, -values.shape[1] % weights))
+    encoder = {"Q8_0": _q8_0, "Q4_K": _q4_k, "IQ4_NL": _iq4_nl}[name]
+    return torch.cat(encoder(padded.view(-1, 32)), dim=1).view(len(values), -1)
+
+
+def _inverse(values: Tensor) -> Tensor:
+    return values.reciprocal().nan_to_num_(0, 0, 0)
+
+
+def _total(values: Tensor) -> Tensor:
+    return values.sum(1, keepdim=True)
+
+
+def _importance(x: Tensor) -> Tensor:
+    """Large weights matter more than their squared error says, as llama.cpp has found too."""
+    return x.abs().add_(x.norm(dim=1, keepdim=True) * 32**-0.5)
+
+
+def _nibbles(codes: Tensor, stripe: int) -> Tensor:
+    low, high = codes.to(torch.uint8).view(-1, 2, stripe).unbind(1)
+    return low | high << 4
+
+
+def _q8_0(x: Tensor) -> list[Tensor]:
+    scale = (x.abs().amax(1, keepdim=True) / 127).half()
+    codes = (x * _inverse(scale.float())).round_().clamp_(-127, 127).to(torch.int8)
+    return [scale.view(torch.uint8), codes.view(torch.uint8)]
+
+
+def _iq4_nl(x: Tensor) -> list[Tensor]:
+    def nearest(factor: Tensor) -> Tensor:
+        return look_up(_NEAREST, (x * (2 * factor)).add_(256).clamp_(0, 511))
+
+    peak, weight = x.gather(1, x.abs().argmax(1, keepdim=True)), _importance(x)
+    weighted, scale, gain = weight * x, torch.zeros_like(peak), torch.zeros_like(peak)
+    for target in _PEAKS:
+        levels = look_up(NON_LINEAR, nearest(target * _inverse(peak)))
+        overlap = _total(weighted * levels)
+        fitted = overlap * _inverse(_total(levels.square_().mul_(weight)))
+        is_better = fitted * overlap > gain
+        scale, gain = fitted.where(is_better, scale), (fitted * overlap).where(is_better, gain)
+    scale = scale.half()
+    return [scale.view(torch.uint8), _nibbles(nearest(_inverse(scale.float())), 16)]
+
+
+def _fit_lines(x: Tensor) -> tuple[Tensor, Tensor]:
+    """For each group the scale and the low of `code * scale - low`, neither of them negative."""
+    bottom = x.amin(1, keepdim=True).clamp_(max=0)
+    extent, weight = x.amax(1, keepdim=True).clamp_(min=0) - bottom, _importance(x)
+    weight *= _inverse(_total(weight))
+    mean, unit = _total(weight * x), (x - bottom).mul_(_inverse(extent)).sub_(0.5)
+    deviation = (x - mean).mul_(weight)
+    scale, low, gain = extent / 15, -bottom, torch.zeros_like(extent)
+    for steps in _STEPS:  # least squares, given the codes that each rounds to
+        codes = (unit * steps).add_(7.5).round_().clamp_(0, 15)
+        overlap, weighted = _total(deviation * codes), weight * codes
+        centre = _total(weighted)
+        spread = _total(weighted.mul_(codes)) - centre**2
+        fitted = overlap * _inverse(spread)
+        is_better = (fitted * overlap > gain) & (fitted * centre >= mean) & (spread > 0.01)
+        scale, low = fitted.where(is_better, scale), (fitted * centre - mean).where(is_better, low)
+        gain = (fitted * overlap).where(is_better, gain)
+    return scale, low
+
+
+def _q4_k(x: Tensor) -> list[Tensor]:
+    both = torch.stack([each.view(-1, 8) for each in _fit_lines(x)], dim=1)
+    units = (both.amax(2, keepdim=True) / 63).half()
+    counts = (both * _inverse(units.float())).round_().clamp_(0, 63)
+    scale, low = (each.reshape(-1, 1) for each in (counts * units).unbind(1))
+    codes = (x + low).mul_(_inverse(scale)).round_().clamp_(0, 15)
+
+    first, last = counts.to(torch.uint8).split(4, dim=2)
+    return [
+        units.view(-1, 2).view(torch.uint8),
+        (first | last >> 4 << 6).flatten(1),
+        last[:, 0] & 15 | last[:, 1] << 4,
+        _nibbles(codes, 32).view(-1, 128),
+    ]

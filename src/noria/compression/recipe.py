@@ -1,0 +1,54 @@
+"""Which of a checkpoint's tensors get which encoding."""
+
+import re
+
+from noria.checkpoint.encoding import Encoding, ggml_encoding
+from noria.checkpoint.tensor import StoredTensor
+from noria.encodings import lossless
+from noria.modeling.blueprint import Blueprint
+
+# Small matrices whose errors decide a route, a time step or a position, and stacked vectors.
+_SENSITIVE = re.compile(
+    r"router|(^|\.)(gate|wg|wpe|shared_expert_gate|dt_proj|x_proj|b_proj|in_proj_(a|b|ba))\."
+    r"|indexer|pos(ition)?s?_?emb|embed_positions|norm|bias"
+)
+
+
+def choose_encodings(blueprint: Blueprint, target: str) -> dict[StoredTensor, Encoding]:
+    """The others are copied. A lossless one has no slots yet, and may turn out not to pay."""
+    if target == "original":
+        return {}
+    if target == "lossless":
+        return {
+            stored: lossless.encoding_for(stored.shape[-1], 0)
+            for stored in blueprint.index.tensors.values()
+            if stored.dtype == "bfloat16" and len(stored.shape) in (2, 3) and stored.numel >= 2048
+            if stored.shape[-1] <= lossless.MOST_COLS
+        }
+
+    matrices, chosen = blueprint.tiling.matrices, {}
+    weights = sum(matrix.rows * matrix.cols for matrix in matrices)
+    tables_are_small = 10 * sum(m.rows * m.cols for m in matrices if m.table) < weights
+    head = getattr(blueprint.skeleton.get_output_embeddings(), "weight", None)
+    for binding, numbers in blueprint.streamed:
+        if _SENSITIVE.search(binding.names[-1]) or _is_router(blueprint, binding.names[-1]):
+            continue
+        first = matrices[numbers[0]]
+        is_head = blueprint.skeleton.get_parameter(binding.names[-1]) is head
+        is_tower = not (first.scanned or first.table or first.expert >= 0)
+        is_fine = target == "8bit" or is_head or is_tower or (first.table and tables_are_small)
+        for stored in binding.stored:
+            cols = stored.shape[-1]
+            name = "Q8_0" if is_fine else "IQ4_NL" if cols % 256 else "Q4_K"
+            if pays(stored, encoding := ggml_encoding(name, cols)):
+                chosen[stored] = encoding
+    return chosen
+
+
+def pays(stored: StoredTensor, encoding: Encoding) -> bool:
+    return encoding.planes[0].step < 2 * stored.shape[-1]
+
+
+def _is_router(blueprint: Blueprint, name: str) -> bool:
+    owner = blueprint.skeleton.get_submodule(name.rpartition(".")[0])
+    return bool(re.search("(Router|Gating|Gate)$", type(owner).__name__))

@@ -1,0 +1,137 @@
+"""Turns a checkpoint's tensors into the bytes of one safetensors file, in any of our formats."""
+
+import functools
+import json
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from noria.checkpoint.encoding import Encoding
+from noria.checkpoint.safetensors_header import DTYPES
+from noria.checkpoint.tensor import ITEM_BYTES, StoredTensor, damaged
+from noria.compression.quantise import LARGEST, quantise
+from noria.compression.reader import Reader, as_bytes, plain_bytes
+from noria.compression.recipe import pays
+from noria.encodings import lossless, own
+from noria.encodings.packed import Packed
+from noria.errors import NoriaError
+
+_DTYPE_NAMES = {ours: theirs for theirs, ours in DTYPES.items()}
+SURVEY_SHARE = 0.25  # of the time that lossless packing takes
+
+
+@dataclass
+class Entry:
+    """One tensor on its way into a file."""
+
+    key: str
+    stored: StoredTensor
+    encoding: Encoding | None
+    checksum: int | None  # CRC-32 of its original bytes, where those can be had again
+    bases: list[torch.Tensor] = field(default_factory=list)  # for each chunk of a lossless one
+
+    @property
+    def dtype(self) -> str:
+        return "uint8" if self.encoding else self.stored.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = self.stored.shape
+        return (*shape[:-1], self.encoding.planes[0].step) if self.encoding else shape
+
+    @property
+    def nbytes(self) -> int:
+        return torch.Size(self.shape).numel() * ITEM_BYTES[self.dtype]
+
+
+def shard_bytes(
+    entries: list[Entry], target: str, reader: Reader, advance: Callable[[float], None]
+) -> Iterator[bytes | memoryview]:
+    """`advance` is told of the original's bytes as they are dealt with."""
+    share = SURVEY_SHARE * (target == "lossless")
+    for entry in entries if target == "lossless" else ():
+        _survey(entry, reader, lambda nbytes: advance(share * nbytes))
+    entries = sorted(entries, key=lambda entry: -ITEM_BYTES[entry.dtype])  # so that all are aligned
+    yield _header(entries, target)
+    for entry in entries:
+        checksum = 0
+        for original, data in reader.map(entry.stored, functools.partial(_encode, entry)):
+            checksum = zlib.crc32(original, checksum) if entry.checksum is not None else 0
+            yield data
+            advance((1 - share) * len(original))
+        if entry.checksum not in (None, checksum):
+            path = str(reader.files.open(entry.stored.file).path)
+            raise damaged(path, f"{entry.key} does not match its checksum")
+        entry.bases.clear()
+    reader.files.verify()
+
+
+def _survey(entry: Entry, reader: Reader, advance: Callable[[int], None]) -> None:
+    def look(_: int, values: torch.Tensor) -> tuple[memoryview, Any]:
+        return as_bytes(values), entry.encoding and lossless.survey(values)
+
+    checksum = slots = 0
+    for data, found in reader.map(entry.stored, look):
+        checksum = zlib.crc32(data, checksum)
+        advance(len(data))
+        if found:
+            entry.bases.append(found[0])
+            slots = max(slots, found[1])
+    entry.checksum = checksum
+    if entry.encoding:
+        encoding = lossless.encoding_for(entry.encoding.cols, slots)
+        entry.encoding = encoding if pays(entry.stored, encoding) else None
+
+
+def _encode(entry: Entry, number: int, values: torch.Tensor) -> tuple[memoryview, memoryview]:
+    original, encoding = as_bytes(values), entry.encoding
+    if encoding is None:
+        return original, original
+    if encoding.name == "lossless":
+        data = lossless.encode(values, entry.bases[number], encoding)
+        # The original may be deleted on the strength of this copy.
+        restored = lossless.decode(Packed(encoding, (data.view(-1),), 0, len(data)))
+        if not torch.equal(restored.view(torch.int16), values.view(torch.int16)):
+            raise NoriaError(f"{entry.key} did not survive packing. Check this machine's memory.")
+        return original, as_bytes(data)
+    values = values.float()
+    if not values.abs().max() <= LARGEST:
+        raise NoriaError(
+            f"{entry.key} holds a NaN, an infinity or a huge number, which cannot be quantised. "
+            "Check the checkpoint, or compress it to lossless."
+        )
+    return original, as_bytes(quantise(values, encoding.name))
+
+
+def _header(entries: list[Entry], target: str) -> bytes:
+    notes: dict[str, dict[str, Any]] = {}
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for entry in entries:
+        start, end = end, end + entry.nbytes
+        described = {"dtype": _DTYPE_NAMES[entry.dtype], "shape": entry.shape}
+        header[entry.key] = described | {"data_offsets": [start, end]}
+        note = own.note_for(entry.encoding) if entry.encoding else {}
+        notes[entry.key] = note | {"crc32": entry.checksum} if target == "lossless" else note
+    if target != "original":
+        header["__metadata__"][own.NOTES_KEY] = json.dumps({k: n for k, n in notes.items() if n})
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def cut_into_shards(entries: list[Entry], nbytes: int) -> list[list[Entry]]:
+    """Each from one of the source's files, and of about that many of its bytes."""
+    shards: list[list[Entry]] = []
+    filled = 0
+    for entry in sorted(entries, key=lambda e: (e.stored.file, e.stored.offset, e.key)):
+        size = plain_bytes(entry.stored)
+        if not shards or shards[-1][0].stored.file != entry.stored.file or filled + size > nbytes:
+            shards.append([])
+            filled = 0
+        shards[-1].append(entry)
+        filled += size
+    return shards

@@ -1,0 +1,81 @@
+"""bitsandbytes' NF4 and FP4: codes into a table, high nibble first, in blocks that ignore rows."""
+
+import json
+import math
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from torch import Tensor
+
+from noria.checkpoint.encoding import ALL_ROWS
+from noria.checkpoint.tensor import ITEM_BYTES, StoredTensor
+from noria.encodings.grouping import FLOATS, Grouping, Unsupported, counts
+from noria.encodings.packed import Packed, fields, look_up
+
+NESTED_BLOCK = 256  # scales that share a scale of their own
+_STATE = ".quant_state.bitsandbytes__"
+
+
+def check(settings: dict[str, Any]) -> None:
+    if settings.get("load_in_8bit") or not settings.get("load_in_4bit", True):
+        raise Unsupported("bitsandbytes in 8 bits")
+
+
+def group(grouping: Grouping) -> None:
+    names = [name for name in grouping.tensors if _STATE in name]
+    states = [grouping.take(name, ["uint8"]) for name in names]
+    with ThreadPoolExecutor(8) as pool:  # before a download, each is a request
+        texts = list(pool.map(lambda s: grouping.read(s) if s.numel < 4096 else b"", states))
+    for name, stored, text in zip(names, states, texts, strict=True):
+        try:
+            state = json.loads(text)
+            shape, block = counts(state["shape"], 2), counts([state["blocksize"]], 1)
+            shift = float(state.get("nested_offset", 0))
+        except (ValueError, TypeError, KeyError, RecursionError, OverflowError):
+            shape = block = None
+        if not (shape and block) or state.get("nested_blocksize", NESTED_BLOCK) != NESTED_BLOCK:
+            raise grouping.misfit(name, stored)
+        _join(grouping, name.partition(_STATE)[0], shape, block[0], shift, "nested_offset" in state)
+
+
+def _join(
+    grouping: Grouping, key: str, shape: tuple[int, ...], block: int, shift: float, nested: bool
+) -> None:
+    def flat(stored: StoredTensor, weights: int) -> tuple[StoredTensor, int, int]:
+        """An item for that many weights: a step is the fewest rows that end where one does."""
+        common = math.gcd(shape[1], weights)
+        return stored, weights // common, shape[1] // common
+
+    def table(name: str, length: int) -> tuple[StoredTensor, int, int]:
+        return grouping.take(f"{key}.{name}", ["float32"]), ALL_ROWS, length
+
+    codes = grouping.take(key, ("uint8", *FLOATS))  # the same bytes, whatever they are called
+    nbytes = codes.numel * ITEM_BYTES[codes.dtype]
+    planes = [
+        flat(StoredTensor(codes.file, codes.offset, "uint8", (nbytes,)), 2),
+        flat(grouping.take(f"{key}.absmax", ["uint8" if nested else "float32"]), block),
+        table("quant_map", 16),
+    ]
+    if nested:
+        outer = grouping.take(f"{key}.nested_absmax", ["float32"])
+        planes += [flat(outer, block * NESTED_BLOCK), table("nested_quant_map", 256)]
+    grouping.join(key, "bnb4", shape, planes, block=block, shift=shift)
+
+
+def decode(packed: Packed) -> Tensor:
+    encoding = packed.encoding
+    cols, block, count = encoding.cols, encoding.block, packed.rows * encoding.cols
+
+    def stretch(plane: int, each: int, unit: int, start: int, length: int) -> Tensor:
+        """A plane's items, each repeated, for `length` units of weights from `start` on."""
+        start -= (packed.first - packed.phase(plane)) * cols // unit
+        items = packed.items(plane)[start // each : -(-(start + length) // each)]
+        if plane == 1 and len(packed.planes) > 3:
+            first = (packed.first - packed.phase(1)) * cols // block + start // each
+            outer = stretch(3, NESTED_BLOCK, block, first, len(items))
+            items = look_up(packed.items(4), items) * outer + encoding.shift
+        return items[:, None].expand(-1, each).flatten()[start % each :][:length]
+
+    codes = fields(packed.planes[0], 4, -1).flip(-1).flatten()[packed.phase(0) * cols :][:count]
+    values = look_up(packed.items(2), codes)
+    return values.mul_(stretch(1, block, 1, packed.first * cols, count)).view(-1, cols)

@@ -1,0 +1,91 @@
+"""ggml's blocks, which GGUF files hold and `noria compress` writes.
+
+Each decoder takes blocks as rows of bytes. Offsets follow the block structs of ggml-common.h.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from noria.checkpoint.encoding import GGML_BLOCKS
+from noria.encodings.packed import E2M1, Packed, fields, look_up, power_of_two, unpack_bits, view_as
+
+NON_LINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+
+
+def decode(packed: Packed) -> Tensor:
+    name, cols = packed.encoding[:2]
+    blocks = packed.planes[0].view(-1, GGML_BLOCKS[name][1])
+    return _DECODERS[name](blocks).reshape(packed.rows, -1)[:, :cols]
+
+
+def _half(blocks: Tensor, at: int) -> Tensor:
+    return view_as(blocks[:, at : at + 2], torch.float16).float()
+
+
+def _striped(data: Tensor, bits: int, stripe: int) -> Tensor:
+    """Each stripe of bytes gives its lowest fields, then the next ones, and so on."""
+    return fields(data.unflatten(1, (-1, stripe)), bits, 2).flatten(1)
+
+
+def _five_bits(blocks: Tensor, at: int) -> Tensor:
+    return _striped(blocks[:, at + 4 :], 4, 16) | unpack_bits(blocks[:, at : at + 4], 1) << 4
+
+
+def _in_groups(codes: Tensor, scales: Tensor, lows: Tensor | None = None) -> Tensor:
+    values: Tensor = codes.unflatten(1, (scales.shape[1], -1)) * scales[:, :, None]
+    return values if lows is None else values.sub_(lows[:, :, None])
+
+
+def _with_six_bit_groups(blocks: Tensor, codes: Tensor) -> Tensor:
+    """Twelve bytes hold eight scales and eight lows. The first four of each lie whole in a byte."""
+    whole, nibbles = blocks[:, 4:12].unflatten(1, (2, 4)), fields(blocks[:, 12:16], 4, 1)
+    both = torch.cat([whole & 63, nibbles | whole >> 6 << 4], dim=2)
+    return _in_groups(codes, both[:, 0] * _half(blocks, 0), both[:, 1] * _half(blocks, 2))
+
+
+def _centred(codes: Tensor, middle: int) -> Tensor:
+    return codes.view(torch.int8) - middle
+
+
+def _q2_k(b: Tensor) -> Tensor:
+    scales, lows = (b[:, :16] & 15) * _half(b, 80), (b[:, :16] >> 4) * _half(b, 82)
+    return _in_groups(_striped(b[:, 16:80], 2, 32), scales, lows)
+
+
+def _q3_k(b: Tensor) -> Tensor:
+    codes = _striped(b[:, 32:96], 2, 32) | _striped(b[:, :32], 1, 32) << 2
+    scales = _striped(b[:, 96:104], 4, 8) | _striped(b[:, 104:108], 2, 4) << 4
+    return _in_groups(_centred(codes, 4), _centred(scales, 32) * _half(b, 108))
+
+
+def _q5_k(b: Tensor) -> Tensor:
+    return _with_six_bit_groups(b, _striped(b[:, 48:], 4, 32) | _striped(b[:, 16:48], 1, 32) << 4)
+
+
+def _q6_k(b: Tensor) -> Tensor:
+    codes = _striped(b[:, :128], 4, 64) | _striped(b[:, 128:192], 2, 32) << 4
+    return _in_groups(_centred(codes, 32), b[:, 192:208].view(torch.int8) * _half(b, 208))
+
+
+def _iq4_xs(b: Tensor) -> Tensor:
+    scales = _centred(unpack_bits(b[:, 4:8], 4) | unpack_bits(b[:, 2:4], 2) << 4, 32)
+    return _in_groups(look_up(NON_LINEAR, _striped(b[:, 8:], 4, 16)), scales * _half(b, 0))
+
+
+_DECODERS: dict[str, Callable[[Tensor], Tensor]] = {
+    "Q4_0": lambda b: _centred(_striped(b[:, 2:], 4, 16), 8) * _half(b, 0),
+    "Q4_1": lambda b: _striped(b[:, 4:], 4, 16) * _half(b, 0) + _half(b, 2),
+    "Q5_0": lambda b: _centred(_five_bits(b, 2), 16) * _half(b, 0),
+    "Q5_1": lambda b: _five_bits(b, 4) * _half(b, 0) + _half(b, 2),
+    "Q8_0": lambda b: b[:, 2:].view(torch.int8) * _half(b, 0),
+    "Q2_K": _q2_k,
+    "Q3_K": _q3_k,
+    "Q4_K": lambda b: _with_six_bit_groups(b, _striped(b[:, 16:], 4, 32)),
+    "Q5_K": _q5_k,
+    "Q6_K": _q6_k,
+    "IQ4_NL": lambda b: look_up(NON_LINEAR, _striped(b[:, 2:], 4, 16)) * _half(b, 0),
+    "IQ4_XS": _iq4_xs,
+    "MXFP4": lambda b: look_up(E2M1, _striped(b[:, 1:], 4, 16)) * power_of_two(b[:, :1]),
+}

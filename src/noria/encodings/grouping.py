@@ -1,0 +1,116 @@
+"""Joins a quantised weight with its companions, into one tensor under the plain weight's name."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from noria.checkpoint.encoding import ALL_ROWS, Encoding, Packing, Plane
+from noria.checkpoint.tensor import ITEM_BYTES, StoredTensor
+from noria.errors import NoriaError
+
+FLOATS = ("float32", "bfloat16", "float16")
+SCALES = (*FLOATS, "uint8", "float8_e8m0fnu")
+
+
+class Unsupported(Exception):
+    """Names a variant of a format. `formats.py` adds the checkpoint and the advice."""
+
+
+class Grouping:
+    """A checkpoint's tensors while a format joins them. Checks each size that kernels trust."""
+
+    def __init__(
+        self,
+        source: str,
+        tensors: dict[str, StoredTensor],
+        metadata: dict[str, dict[str, Any]],
+        settings: dict[str, Any],
+        read: Callable[[StoredTensor], bytes],
+    ) -> None:
+        self.source, self.tensors, self.settings = source, tensors, settings
+        self.metadata = metadata  # of each file
+        self.read = read  # for the few small tensors that describe others
+        self._encodings: dict[Encoding, Encoding] = {}
+
+    def stems(self, ending: str) -> list[str]:
+        return [key.removesuffix(ending) for key in self.tensors if key.endswith(ending)]
+
+    def take(self, keys: str | Sequence[str], dtypes: Iterable[str]) -> StoredTensor:
+        """Removes the first of these that is there."""
+        keys = [keys] if isinstance(keys, str) else keys
+        key = next((key for key in keys if key in self.tensors), None)
+        if key is None:
+            raise NoriaError(
+                f"{self.source} lacks {keys[0]}, which its quantised weights need. "
+                "Check that no weight file is missing."
+            )
+        stored = self.tensors.pop(key)
+        if stored.dtype not in dtypes or stored.strides or not stored.numel:
+            raise self.misfit(key, stored)
+        return stored
+
+    def misfit(self, what: str, stored: StoredTensor) -> NoriaError:
+        return NoriaError(
+            f"{self.source} has {what} as {stored.dtype} {list(stored.shape)} in {stored.file}, "
+            "which does not fit its quantization_config and the tensors beside it. "
+            "Use the config that belongs to the weights."
+        )
+
+    def join(
+        self,
+        key: str,
+        name: str,
+        shape: Sequence[int],
+        planes: Sequence[tuple[StoredTensor, int, int]],
+        swapped: bool = False,
+        **details: Any,
+    ) -> None:
+        """`shape` has the stored rows. With each tensor come the rows and the items of a step."""
+        *lead, rows, cols = shape
+        count, described = math.prod(lead), []
+        for stored, shared, items in planes:
+            matrices = 1 if shared == ALL_ROWS else count
+            wanted = -(-rows // shared) * items
+            if name == "bnb4" and shared != ALL_ROWS:  # flat, so it ends with the last weight
+                wanted = -(-rows * items // shared)
+            elif name.startswith("packed") and stored.dtype == "int32" and 1 < shared < ALL_ROWS:
+                words = shared * details["bits"] // 32  # down each column, as far as the rows go
+                wanted = -(-rows * words // shared) * items // words
+            if rows * cols < 1 or stored.numel != matrices * wanted:
+                raise self.misfit(f"a part of {key}", stored)
+            step, size = items * ITEM_BYTES[stored.dtype], stored.nbytes // matrices
+            described.append(Plane(shared, step, stored.dtype, size))
+        encoding = Encoding(name, cols, tuple(described), **details)
+        encoding = self._encodings.setdefault(encoding, encoding)
+        places = tuple((stored.file, stored.offset) for stored, *_ in planes)
+        logical = (*lead, cols, rows) if swapped else (*lead, rows, cols)
+        packing = Packing(encoding, places, 0, swapped)
+        self.tensors[key] = StoredTensor(*places[0], encoding.dtype, logical, None, packing)
+
+    def grid(
+        self, key: str, shape: Sequence[int], scales: StoredTensor, blocks: Iterable[Sequence[int]]
+    ) -> tuple[int, int, int]:
+        """The rows and columns that share a scale, and the scales across a row.
+
+        The config's `blocks` come first: where a side is no multiple, the shapes cannot tell.
+        """
+        *lead, rows, cols = shape
+        count = math.prod(lead)
+        if scales.numel == 1 < count * rows:
+            return ALL_ROWS, cols, 1
+        found = scales.shape[len(lead) :]
+        if scales.numel == count:
+            return rows, cols, 1
+        if scales.shape[: len(lead)] == tuple(lead):
+            for high, wide in (*blocks, (1, cols), (1, 32)):
+                grid = -(-rows // high), -(-cols // wide)
+                if found == grid or (found == (rows,) and grid == (rows, 1)):
+                    return high, wide, grid[1]
+        raise self.misfit(f"the scales of {key}", scales)
+
+
+def counts(value: object, length: int) -> tuple[int, ...] | None:
+    """A config's list of that many positive numbers, if it is one."""
+    if isinstance(value, list | tuple) and len(value) == length:
+        return tuple(value) if all(type(n) is int and 0 < n < 2**31 for n in value) else None
+    return None

@@ -1,0 +1,254 @@
+/* Each encoding, from a row's bytes to vectors of weights. encodings/ has the reference decoders.
+ *
+ * A row is walked in blocks of SPAN weights: `open_row` once, `open_block` for each block, and
+ * `weights` for each vector in it. `type` is a constant once these are inlined. Stored bytes choose
+ * an address only as a row's group in GPTQ, which is clamped, or as an index into a full table. */
+
+#define SPAN(type) (32 + 224 * (((type) >= Q2_K) & ((type) <= IQ4_XS)))
+
+static const int BLOCK_BYTES[] = {
+    [LOSSLESS] = 48, [Q4_0] = 18,  [Q4_1] = 20,  [Q5_0] = 22,  [Q5_1] = 24,  [Q8_0] = 34,
+    [IQ4_NL] = 18,   [GGML_MXFP4] = 17,          [Q2_K] = 84,  [Q3_K] = 110, [Q4_K] = 144,
+    [Q5_K] = 176,    [Q6_K] = 210, [IQ4_XS] = 136, [AWQ] = 0,
+};
+static const float COUNTING[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+static const float CENTRED[16] = {-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7};
+static const float E2M1[16] = {0, .5, 1, 1.5, 2, 3, 4, 6, -0., -.5, -1, -1.5, -2, -3, -4, -6};
+static const float NON_LINEAR[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+/* Where in a word each of its eight codes lies. */
+static const int32_t LOW_FIRST[16] = {0, 4, 8, 12, 16, 20, 24, 28, 0, 4, 8, 12, 16, 20, 24, 28};
+static const int32_t HIGH_FIRST[16] = {4, 0, 12, 8, 20, 16, 28, 24, 4, 0, 12, 8, 20, 16, 28, 24};
+static const int32_t EVENS_FIRST[16] = {0, 16, 4, 20, 8, 24, 12, 28, 0, 16, 4, 20, 8, 24, 12, 28};
+
+/* What stays in registers. */
+typedef struct {
+    const uint8_t *data, *block, *scales, *zeros;
+    vec scale, offset;
+    table values, scaled;
+    int64_t group, until; /* the next scale to load, and the weight that will need it */
+    int64_t phase;        /* of the row, among those that share words or nested scales */
+} Reader;
+
+/* What a block unpacks to first, with plain loops that the compiler turns into byte operations. */
+typedef struct {
+    int8_t codes[256];
+    uint16_t halves[32];
+    float scales[16], offsets[16];
+} Unpacked;
+
+INLINE uint32_t word_at(const uint8_t *source) {
+    uint32_t word;
+    memcpy(&word, source, 4);
+    return word;
+}
+
+INLINE int16_t half_at(const uint8_t *source) {
+    int16_t half;
+    memcpy(&half, source, 2);
+    return half;
+}
+
+INLINE float float_of(uint32_t bits) {
+    float value;
+    memcpy(&value, &bits, 4);
+    return value;
+}
+
+INLINE float power_of_two(uint8_t exponent) {
+    return float_of(exponent == 255 ? 0x7fc00000 : exponent ? (uint32_t)exponent << 23 : 0x00400000);
+}
+
+TARGET INLINE vec scale_at(const uint8_t *scales, int64_t i, int64_t type) {
+    if (type == F16) return v_splat_f16(scales + 2 * i);
+    if (type == BF16) return v_splat(float_of((uint32_t)half_at(scales + 2 * i) << 16));
+    return v_splat(type == F32 ? float_of(word_at(scales + 4 * i)) : power_of_two(scales[i]));
+}
+
+TARGET INLINE table table_at(const void *floats) {
+    table t;
+    UNROLL for (int i = 0; i < 16 / LANES; i++) t.part[i] = v_load((const char *)floats + 4 * i * LANES);
+    return t;
+}
+
+TARGET INLINE table table_times(table t, vec scale) {
+    UNROLL for (int i = 0; i < 16 / LANES; i++) t.part[i] = v_mul(t.part[i], scale);
+    return t;
+}
+
+/* Four-bit codes times a scale, plus an offset. Where one vector holds a table, that is quicker. */
+TARGET INLINE vec affine(ivec codes, vec scale, vec offset) {
+    if (LANES < 16) return v_fma(v_from_ints(i_and(codes, i_splat(15))), scale, offset);
+    table t = table_at(COUNTING);
+    t.part[0] = v_fma(t.part[0], scale, offset);
+    return v_lookup(t, codes);
+}
+
+/* Codes from `i` on, of a stripe of bytes whose low nibbles come before all the high ones.
+ * Here and below, the bits above a code are left for its user to ignore. */
+TARGET INLINE ivec striped(const uint8_t *bytes, int i, int stripe) {
+    ivec both = i_load_u8(bytes + i % stripe);
+    return i < stripe ? both : i_shr(both, 4);
+}
+
+/* Codes from `k` on, of a row of words. */
+TARGET INLINE ivec in_words(const uint8_t *words, int64_t k, const int32_t *places) {
+    return i_shr_each(i_words(words + (k >> 3) * 4), i_load(places + (LANES < 8 ? k & 7 : 0)));
+}
+
+/* Sixteen small numbers, times a half that is stored for each eight of them. */
+TARGET INLINE void scale_groups(float *out, const int8_t *numbers, vec first, vec second) {
+    UNROLL for (int i = 0; i < 16; i += LANES) {
+        vec scale = LANES == 16 ? v_join_halves(first, second) : i < 8 ? first : second;
+        v_store(out + i, v_mul(v_from_ints(i_load_s8(numbers + i)), scale));
+    }
+}
+
+TARGET INLINE void open_row(Reader *r, const Encoding *e, const Piece *row, int64_t k, int type) {
+    r->data = (const uint8_t *)row->data;
+    r->scales = (const uint8_t *)row->sides[0], r->zeros = (const uint8_t *)row->sides[1];
+    r->scale = r->offset = v_zero();
+    r->group = r->phase = 0, r->until = k;
+    r->scaled = r->values = table_at(type == IQ4_NL || type == IQ4_XS ? (const void *)NON_LINEAR
+                                     : type == Q4_0 ? CENTRED : type == BNB4 ? (const void *)r->zeros : E2M1);
+    if (type >= FP8 && type <= BNB4) r->group = k / e->block, r->until = r->group * e->block;
+    if (type == LOSSLESS) { /* the exponent for each code, in its place in a float */
+        uint32_t bits[16], base = r->data[CEIL_DIV(e->cols, 32) * 48];
+        for (uint32_t code = 0; code < 16; code++) bits[code] = code ? ((base + code) & 255) << 23 : 0;
+        r->values = table_at(bits);
+    } else if (type == INT4 && e->planes > 2) {
+        r->phase = row->origin % 8;
+    } else if (type == BNB4 && e->planes > 3) {
+        r->phase = row->origin % e->plane[3].rows * (e->cols / e->block);
+    } else if (type == GPTQ) {
+        r->phase = row->origin % 8;
+        if (e->planes > 3) {
+            int64_t zero_bytes = e->cols / 2, groups = e->plane[2].step / zero_bytes;
+            int64_t group = MAX(0, MIN(groups - 1, (int32_t)word_at((const uint8_t *)row->sides[2])));
+            r->scales += group * e->cols * ITEM_BYTES(e->scale_type), r->zeros += group * zero_bytes;
+        }
+    }
+}
+
+/* For the encodings whose scales lie apart. */
+TARGET INLINE void next_scale(Reader *r, const Encoding *e, const Piece *row, int type) {
+    if (type == BNB4 && e->planes > 3) {
+        float inner = float_of(word_at((const uint8_t *)row->sides[3] + 4 * r->scales[r->group]));
+        float outer = float_of(word_at((const uint8_t *)row->sides[2] + 4 * ((r->phase + r->group) >> 8)));
+        r->scale = v_splat(inner * outer + float_of((uint32_t)e->shift));
+    } else {
+        r->scale = scale_at(r->scales, r->group, type == MXFP4 ? E8M0 : e->scale_type);
+    }
+    if (type == FP8) r->scale = v_mul(r->scale, v_splat(256)); /* it is widened with fp16's bias */
+    if (type == MXFP4 || type == BNB4) r->scaled = table_times(r->values, r->scale);
+    if (type == INT4) {
+        int zero = e->planes > 2 ? word_at(r->zeros + 4 * r->group) >> 4 * r->phase & 15 : 8;
+        r->offset = v_mul(r->scale, v_splat((float)-zero));
+    }
+    r->group++, r->until += e->block;
+}
+
+TARGET INLINE void open_block(Reader *r, Unpacked *restrict u, const Encoding *e, const Piece *row,
+                              int64_t k, int type) {
+    const uint8_t *restrict b = r->block = r->data + (uint64_t)k / SPAN(type) * BLOCK_BYTES[type];
+    int8_t small[16];
+    if (type >= FP8 && type <= BNB4 && k >= r->until) next_scale(r, e, row, type);
+    if (type >= Q4_0 && type <= IQ4_NL) r->scale = v_splat_f16(b);
+    if (type == Q4_1 || type == Q5_1) r->offset = v_splat_f16(b + 2);
+    if (type == Q4_0 || type == IQ4_NL) r->scaled = table_times(r->values, r->scale);
+    if (type == GGML_MXFP4) r->scaled = table_times(r->values, v_splat(power_of_two(b[0])));
+    if (type == FP8) {
+        ROLLED for (int i = 0; i < 32; i++) {
+            uint16_t half = (uint16_t)(((const int8_t *)r->data)[k + i] * 128) & 0xbf80;
+            u->halves[i] = (half & 0x3f80) == 0x3f80 ? 0x7e00 : half;
+        }
+    } else if (type == Q4_K || type == Q5_K) { /* eight scales, then eight offsets */
+        uint32_t a = word_at(b + 4), c = word_at(b + 8), d = word_at(b + 12);
+        uint32_t words[4] = {a & 0x3f3f3f3f, (d & 0x0f0f0f0f) | (a >> 2 & 0x30303030),
+                             c & 0x3f3f3f3f, (d >> 4 & 0x0f0f0f0f) | (c >> 2 & 0x30303030)};
+        memcpy(small, words, 16);
+        scale_groups(u->scales, small, v_splat_f16(b), v_mul(v_splat_f16(b + 2), v_splat(-1)));
+        if (type == Q5_K) UNROLL for (int j = 0; j < 8; j++)
+            ROLLED for (int i = 0; i < 32; i++)
+                u->codes[32 * j + i] = (b[48 + j / 2 * 32 + i] >> j % 2 * 4 & 15) | (b[16 + i] & 1 << j ? 16 : 0);
+    } else if (type == Q6_K) {
+        scale_groups(u->scales, (const int8_t *)b + 192, v_splat_f16(b + 208), v_splat_f16(b + 208));
+        UNROLL for (int j = 0; j < 8; j++) {
+            const uint8_t *low = b + j / 4 * 64 + j % 2 * 32, *high = b + 128 + j / 4 * 32;
+            ROLLED for (int i = 0; i < 32; i++)
+                u->codes[32 * j + i] = (int8_t)(((low[i] >> j % 4 / 2 * 4 & 15) | (high[i] >> j % 4 * 2 & 3) << 4) - 32);
+        }
+    } else if (type == Q2_K) {
+        ROLLED for (int i = 0; i < 16; i++) small[i] = b[i] & 15;
+        scale_groups(u->scales, small, v_splat_f16(b + 80), v_splat_f16(b + 80));
+        ROLLED for (int i = 0; i < 16; i++) small[i] = (int8_t)-(b[i] >> 4);
+        scale_groups(u->offsets, small, v_splat_f16(b + 82), v_splat_f16(b + 82));
+    } else if (type == Q3_K) {
+        uint32_t low[2] = {word_at(b + 96), word_at(b + 100)}, high = word_at(b + 104), words[4];
+        UNROLL for (int j = 0; j < 4; j++)
+            words[j] = (low[j % 2] >> j / 2 * 4 & 0x0f0f0f0f) | (high >> 2 * j & 0x03030303) << 4;
+        memcpy(small, words, 16);
+        ROLLED for (int i = 0; i < 16; i++) small[i] -= 32;
+        scale_groups(u->scales, small, v_splat_f16(b + 108), v_splat_f16(b + 108));
+        UNROLL for (int j = 0; j < 8; j++)
+            ROLLED for (int i = 0; i < 32; i++)
+                u->codes[32 * j + i] = (int8_t)((b[32 + j / 4 * 32 + i] >> j % 4 * 2 & 3) - (b[i] & 1 << j ? 0 : 4));
+    } else if (type == IQ4_XS) {
+        uint32_t high = word_at(b) >> 16, low = word_at(b + 4);
+        UNROLL for (int i = 0; i < 16; i++)
+            small[i] = (int8_t)(((low >> i % 8 * 4 & 15) | (high >> i % 8 * 2 & 3) << 4) - 32);
+        scale_groups(u->scales, small, v_splat_f16(b), v_splat_f16(b));
+    }
+    if (SPAN(type) == 256) IN_MEMORY(u); /* a broadcast or a widening is cheapest as a load */
+}
+
+/* The weights from `i` on in the block that starts at `k`. `i` is a constant too. */
+TARGET INLINE vec weights(const Reader *r, const Unpacked *u, const Encoding *e, int64_t k, int i, int type) {
+    const uint8_t *b = r->block;
+    const ivec nibble = i_splat(15);
+    ivec codes, zeros;
+    switch (type) {
+    case LOSSLESS: /* widening a signed byte copies its sign to the top */
+        codes = i_and(i_shl(i_load_s8(b + i), 16), i_splat((int32_t)0x807f0000));
+        return v_from_bits(i_or(codes, v_bits(v_lookup(r->values, striped(b + 32, i, 16)))));
+    case Q4_0: return LANES == 16 ? v_lookup(r->scaled, striped(b + 2, i, 16))
+                                  : affine(striped(b + 2, i, 16), r->scale, v_mul(r->scale, v_splat(-8)));
+    case IQ4_NL: return v_lookup(r->scaled, striped(b + 2, i, 16));
+    case GGML_MXFP4: return v_lookup(r->scaled, striped(b + 1, i, 16));
+    case Q4_1: return affine(striped(b + 4, i, 16), r->scale, r->offset);
+    case Q5_0:
+    case Q5_1:
+        b += type == Q5_0 ? 2 : 4;
+        zeros = i_shr_each(i_splat((int32_t)word_at(b)), i_add(v_to_ints(v_load(COUNTING)), i_splat(i)));
+        codes = i_or(i_and(striped(b + 4, i, 16), nibble), i_and(i_shl(zeros, 4), i_splat(16)));
+        return v_fma(v_from_ints(codes), r->scale, type == Q5_0 ? v_mul(r->scale, v_splat(-16)) : r->offset);
+    case Q8_0: return v_mul(v_from_ints(i_load_s8(b + 2 + i)), r->scale);
+    case Q2_K:
+        codes = i_and(i_shr(i_load_u8(b + 16 + i / 128 * 32 + i % 32), i / 32 % 4 * 2), i_splat(3));
+        return v_fma(v_from_ints(codes), v_splat(u->scales[i / 16]), v_splat(u->offsets[i / 16]));
+    case Q4_K:
+        codes = striped(b + 16 + i / 64 * 32, i % 64, 32);
+        return affine(codes, v_splat(u->scales[i / 32]), v_splat(u->scales[8 + i / 32]));
+    case Q5_K:
+        codes = i_load_s8(u->codes + i);
+        return v_fma(v_from_ints(codes), v_splat(u->scales[i / 32]), v_splat(u->scales[8 + i / 32]));
+    case Q3_K:
+    case Q6_K: return v_mul(v_from_ints(i_load_s8(u->codes + i)), v_splat(u->scales[i / 16]));
+    case IQ4_XS:
+        codes = striped(b + 8 + i / 32 * 16, i % 32, 16);
+        return v_lookup(table_times(r->values, v_splat(u->scales[i / 32])), codes);
+    case FP8: return v_mul(v_load_f16(u->halves + i), r->scale);
+    case INT8: return v_mul(v_from_ints(i_load_s8(r->data + k + i)), r->scale);
+    case MXFP4: return v_lookup(r->scaled, in_words(r->data + k / 2, i, LOW_FIRST));
+    case BNB4: return v_lookup(r->scaled, in_words(r->data + k / 2, i, HIGH_FIRST));
+    case INT4: return affine(in_words(r->data + k / 2, i, LOW_FIRST), r->scale, r->offset);
+    case GPTQ:
+        codes = i_shr_each(i_load(r->data + 4 * (k + i)), i_splat(4 * (int32_t)r->phase));
+        zeros = i_add(in_words(r->zeros + k / 2, i, LOW_FIRST), i_splat(e->shift != 0));
+        break;
+    default: /* AWQ */
+        codes = in_words(r->data + k / 2, i, EVENS_FIRST);
+        zeros = in_words(r->zeros + k / 2, i, EVENS_FIRST);
+    }
+    vec scales = load_as((const char *)r->scales + (k + i) * ITEM_BYTES(e->scale_type), (int)e->scale_type);
+    return v_mul(v_from_ints(i_sub(i_and(codes, nibble), i_and(zeros, nibble))), scales);
+}

@@ -1,0 +1,45 @@
+"""Which encodings the C kernels decode, and how each is described to them."""
+
+import functools
+import struct
+from array import array
+
+from noria.checkpoint.encoding import GGML_BLOCKS, Encoding
+from noria.kernels.product import MOST_PLANES
+
+# In the order of the C enums.
+_TYPES = (
+    "lossless", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "MXFP4", "Q2_K", "Q3_K", "Q4_K",
+    "Q5_K", "Q6_K", "IQ4_XS", "fp8", "int8", "mxfp4", "packed", "bnb4", "gptq", "awq",
+)  # fmt: skip
+_SCALES = {"float32": 0, "bfloat16": 1, "float16": 2, "uint8": 3, "float8_e8m0fnu": 3}
+
+
+@functools.lru_cache(maxsize=4096)
+def described(encoding: Encoding) -> "array[int] | None":
+    """As the struct in csrc/noria.h, or None for a variant or shape that no kernel takes."""
+    if not _has_kernel(encoding):
+        return None
+    name, cols, planes, block, _, shift = encoding
+    scale_type = _SCALES[planes[1].dtype] if len(planes) > 1 else 0
+    (shift_bits,) = struct.unpack("I", array("f", [shift]))
+    steps = [number for plane in planes for number in plane[:2]]
+    steps += [0] * (2 * MOST_PLANES - len(steps))
+    return array(
+        "q", (_TYPES.index(name), cols, len(planes), block, scale_type, shift_bits, *steps)
+    )
+
+
+def _has_kernel(encoding: Encoding) -> bool:
+    name, cols, planes, block, bits, _ = encoding
+    if name not in _TYPES:
+        return False
+    if len(planes) == 1:
+        return name == "lossless" or GGML_BLOCKS[name][0] == 32 or cols % 256 == 0
+    if cols % 32 or block % 32 or bits not in (0, 4):
+        return False
+    if name in ("fp8", "int8"):
+        return len(planes) == 2 and planes[0].dtype != "float8_e5m2"
+    if name == "packed":
+        return len(planes) == 2 or planes[2].dtype == "int32"
+    return name != "bnb4" or cols % block == 0

@@ -1,0 +1,61 @@
+"""Matrices that AutoGPTQ and AutoAWQ packed, with a digest of what each decodes them to."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors import safe_open
+
+import noria
+from tests.checkpoints import edit_json, edit_tensors, in_memory, streamed
+from tests.encodings.quantised import assert_equal_to_plain, write_pair
+from tests.encodings.written.make import digest
+
+SHAPE = {"hidden_size": 64, "intermediate_size": 96, "num_key_value_heads": 4}
+
+
+def write(tmp_path, variant, settings):
+    """The quantised checkpoint, and the plain model with weights that match the digests."""
+    digests = {}
+
+    def quantise(key, weight):
+        stem = f"{variant}.{weight.shape[0]}x{weight.shape[1]}"
+        with safe_open(Path(__file__).with_name("written") / "gptq-awq.safetensors", "pt") as file:
+            digests[key], names = file.metadata()[stem], file.keys()
+            parts = {name: file.get_tensor(name) for name in names if name.startswith(stem)}
+        return {
+            name.replace(stem, key.removesuffix(".weight")): t for name, t in parts.items()
+        }, weight
+
+    folder, plain = write_pair(tmp_path, settings, quantise, **SHAPE)
+    model, reference = streamed(folder, 30), in_memory(plain)
+    for key, expected in digests.items():
+        assert digest(model.get_parameter(key).clone()) == expected
+        reference.get_parameter(key).copy_(model.get_parameter(key))
+    return folder, reference
+
+
+@pytest.mark.parametrize("variant", ["gptq2", "gptq3", "gptq4", "gptq8", "gptq4-reordered"])
+def test_gptq(tmp_path, variant):
+    """Bits and order come from the tensors, and so does the group size where it is not 64."""
+    assert_equal_to_plain(*write(tmp_path, variant, {"quant_method": "gptq", "group_size": 64}))
+
+
+def test_gptqs_second_format_and_its_older_place_for_the_settings(tmp_path):
+    folder, reference = write(tmp_path, "gptq4", {"quant_method": "gptq", "group_size": 64})
+    edit_tensors(
+        folder, lambda ts: {k: t + 0x11111111 if "qzeros" in k else t for k, t in ts.items()}
+    )
+    edit_json(folder / "config.json", quantization_config=None)
+    settings = {"bits": 4, "group_size": 64, "checkpoint_format": "gptq_v2"}
+    (folder / "quantize_config.json").write_text(json.dumps(settings))
+    assert_equal_to_plain(folder, reference)
+
+
+def test_awq(tmp_path):
+    folder, reference = write(tmp_path, "awq", {"quant_method": "awq", "group_size": 32})
+    assert_equal_to_plain(folder, reference)
+    edit_tensors(folder, lambda ts: ts | {"model.layers.0.mlp.act.scales": torch.ones(96)})
+    with pytest.raises(noria.NoriaError, match="AWQ with a scaled activation"):
+        noria.load(folder)

@@ -1,0 +1,77 @@
+"""Every fused kernel that this CPU runs, against the reference decoder and fp64."""
+
+import itertools
+from array import array
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from noria.encodings import products
+from noria.encodings.formats import decode
+from noria.kernels import choice, native
+from noria.kernels.product import DTYPES
+from tests.encodings.samples import KINDS, operand_for, sample
+
+VARIANTS = native.supported_variants(native.load_library())
+
+
+def multiply(name, x, packed, summed, bias=None, cuts=(), misalign=0, together=True):
+    def moved(plane):
+        return torch.cat([plane.new_zeros(misalign), plane])[misalign:]
+
+    operand, kernels = operand_for(packed, summed), choice.kernels_named(name)
+    edges = sorted({0, packed.rows, *(cut % packed.rows for cut in cuts)})
+    runs = {a: packed.narrow(a, b - a) for a, b in itertools.pairwise(edges)}
+    runs = {a: run._replace(planes=tuple(map(moved, run.planes))) for a, run in runs.items()}
+    batches = [products.pieces_of(run, operand, row) for row, run in runs.items()]
+    batches = [array("q", itertools.chain(*batches))] if together else batches
+    assert products.fuses(kernels, packed.encoding) == (name != "torch")
+    return products.multiply(kernels, x, operand, bias, batches)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@settings(max_examples=25)
+@given(
+    tokens=st.just(1) | st.integers(2, 24) | st.integers(25, 80), rows=st.integers(1, 300),
+    cols=st.integers(1, 2300), dtype=st.sampled_from(DTYPES), summed=st.booleans(),
+    cuts=st.lists(st.integers(0), max_size=3), misalign=st.integers(1, 9),
+)  # fmt: skip
+def test_ragged_products(kind, tokens, rows, cols, dtype, summed, cuts, misalign):
+    torch.manual_seed(rows)
+    packed = sample(kind, rows, cols)
+    matrix = decode(packed).double() if summed else decode(packed).double().T
+    x, bias = torch.randn(tokens, len(matrix)).to(dtype), torch.randn(matrix.shape[1]).to(dtype)
+    for name in ("torch", *VARIANTS):
+        out = multiply(name, x, packed, summed, bias, cuts)
+        is_paired = name == "avx512_bf16" and dtype == torch.bfloat16 and tokens > 1
+        is_paired = is_paired and not summed and len(matrix) % 2 == 0
+        # There the weights are rounded to bf16, and one that is on an edge may go either way.
+        spread = (x.double() ** 2 @ matrix**2).sqrt() * (2**-6 if is_paired else 2e-5)
+        exact = x.double() @ matrix + bias
+        assert out.dtype == dtype
+        assert (
+            (out - exact).abs() <= spread + 1e-6 + 0.51 * torch.finfo(dtype).eps * exact.abs()
+        ).all()
+        assert torch.equal(out, multiply(name, x, packed, summed, bias, cuts, misalign, False))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_weight_comes_out_where_the_reference_has_it(kind):
+    torch.manual_seed(0)
+    packed = sample(kind, 50, 300)
+    values = decode(packed).float()
+    assert len(values.unique()) > 30
+    for name in VARIANTS:
+        out = multiply(name, torch.eye(packed.rows), packed, True, cuts=[13, 27])
+        torch.testing.assert_close(out, values, rtol=1e-6, atol=1e-6)
+
+
+def test_a_kernel_that_fails_its_check_is_not_used():
+    packed, good = sample("Q8_0", 4, 64), choice.choose_kernels()
+    bad = choice.Kernels("bad", lambda *case: good.multiply(*case) * 1.5, decodes=True)
+    operand, x = operand_for(packed, False), torch.randn(1, 64)
+    with pytest.warns(UserWarning, match="Q8_0 kernel gives wrong results"):
+        out = products.multiply(bad, x, operand, None, [products.pieces_of(packed, operand)])
+    torch.testing.assert_close(out, x @ decode(packed).T)
