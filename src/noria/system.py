@@ -2,12 +2,14 @@
 
 import contextlib
 import ctypes
+import gc
 import io
 import mmap
 import os
 import platform
 import sys
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -191,6 +193,18 @@ def trim_heap() -> None:
     """Makes glibc hand freed memory back. Other allocators do that unasked."""
     if sys.platform == "linux" and hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(0)
+
+
+@contextlib.contextmanager
+def without_collection() -> Iterator[None]:
+    """For a step that makes millions of objects that all live on: scanning them is wasted time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def map_large_allocations() -> None:

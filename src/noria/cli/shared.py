@@ -1,9 +1,7 @@
 """The options that commands share, and the process-wide settings that go with them."""
 
-import contextlib
 import gc
 import os
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -67,26 +65,17 @@ def start(
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("HF_HUB_DISABLE_XET", "1")  # its buffers are outside any budget
-    with _without_collection():
+    with system.without_collection():
         import torch
 
         from noria.modeling import loader, options  # noqa: F401
+
+        gc.freeze()
 
     if threads:
         torch.set_num_threads(threads)
     chosen = memory, device, dtype, revision, None, trust_remote_code, device_memory
     return options.Options(*chosen, whole_process=True, trace=trace)
-
-
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """The imports make a million objects that never die, and scanning them is wasted time."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def format_speed(seconds_per_token: float) -> str:

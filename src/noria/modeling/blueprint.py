@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from noria import system
 from noria.checkpoint.index import Index, companion_files, read_index
 from noria.checkpoint.source import Source
 from noria.checkpoint.tensor import StoredTensor
@@ -47,6 +48,7 @@ class Blueprint:
         return {stored for binding in bindings for stored in binding.stored}
 
 
+@system.without_collection()
 def draw_blueprint(source: Source, options: Options) -> Blueprint:
     """Checks the architecture, and every file, tensor and shape. Reads no weights."""
     config, quantisation, index = _read_headers(source, options.trust_remote_code)

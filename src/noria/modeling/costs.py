@@ -23,6 +23,7 @@ from noria.streaming.accelerator import Accelerator
 from noria.streaming.rows import STAGING_BYTES
 
 _MODULE_BYTES = 4 * KIB  # Python's objects for one module and its tensors
+_WEIGHT_BYTES = 1280  # and those that loading adds for a streamed one
 _SLACK_BYTES = 2 * MIB  # threads' stacks and heaps, small temporaries
 # What a process adds between loading and its first tokens: pages of torch's code, the heap that
 # glibc keeps, the chat template's engine.
@@ -103,6 +104,7 @@ def _host_budget(blueprint: Blueprint, options: Options, fixed: int) -> Budget:
     tiling, model = blueprint.tiling, blueprint.skeleton
     tokenizer = tokenizer_bytes(blueprint)
     fixed += tokenizer + streaming_overhead(tiling) + _SLACK_BYTES
+    fixed += _WEIGHT_BYTES * len(blueprint.streamed)
     budget = Budget(options.total_memory(), fixed, options.whole_process, tiling, blueprint.shape)
     if not options.whole_process:
         fixed += _MODULE_BYTES * sum(1 for _ in model.modules()) + 512 * len(tiling.matrices)

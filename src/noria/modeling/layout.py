@@ -51,6 +51,8 @@ class Layout:
         return [0, *itertools.accumulate(run.shape[0] for run in self.runs)]
 
     def rows(self, first: int, count: int) -> list[StoredTensor]:
+        if len(self.runs) == 1:
+            return [self.runs[0].rows(first, count)] if count else []
         runs, index = [], bisect.bisect_right(self._starts, first) - 1
         while count:
             run, skipped = self.runs[index], first - self._starts[index]

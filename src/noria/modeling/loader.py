@@ -36,6 +36,7 @@ _TOKENIZER_IMPORTS = 4 * MIB  # code that the first tokenizer brings into a proc
 
 
 @torch.inference_mode(False)
+@system.without_collection()
 def load_model(name: str | os.PathLike[str], options: Options) -> PreTrainedModel:
     device = open_device(options)
     source = find_source(name, options.revision, options.token)
@@ -122,12 +123,15 @@ def _attach_generation_config(blueprint: Blueprint) -> None:
 
 def _attach_weights(blueprint: Blueprint, runtime: Runtime) -> None:
     model = blueprint.skeleton
+    likes: dict[object, torch.Tensor] = {}  # experts share theirs
     for binding, matrices in blueprint.streamed:
         assert binding.layout
-        order = binding.layout.order
+        order, form = binding.layout.order, (binding.shape, binding.layout.swapped, binding.dtype)
+        if form not in likes:
+            likes[form] = binding.layout.like(binding.dtype)
         places = torch.tensor(order).to(runtime.device) if order else None
         stack = Stack(binding.names[-1], blueprint.tiling, matrices, places)
-        _attach(model, binding, StreamedWeight(runtime, stack, binding.layout.like(binding.dtype)))
+        _attach(model, binding, StreamedWeight(runtime, stack, likes[form]))
 
     read = functools.partial(read_tensor, runtime.store.copy_bytes)
     for binding in blueprint.plain:

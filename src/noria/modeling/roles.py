@@ -9,6 +9,7 @@ import torch
 from transformers import PreTrainedModel
 
 from noria.modeling.keys import Binding
+from noria.modeling.skeleton import module_at
 from noria.planning.tiles import Matrix
 
 STREAMABLE = ("bfloat16", "float16", "float32")
@@ -58,10 +59,10 @@ def list_matrices(
         experts: Sequence[int] = [-1]
         if not table and (routing := _routing(model, binding)):
             path, count, number = routing
-            first = next(reversed(banks.values())).experts.stop if banks else 0
-            bank = banks.setdefault(
-                path, Bank(path, range(first, first + count), len(binding.shape) == 3)
-            )
+            if path not in banks:
+                first = next(reversed(banks.values())).experts.stop if banks else 0
+                banks[path] = Bank(path, range(first, first + count), len(binding.shape) == 3)
+            bank = banks[path]
             experts = bank.experts if number is None else [bank.experts[number]]
         for place, expert in enumerate(experts):
             scanned, each = bool(owners) and not table and expert < 0, rows // len(experts)
@@ -73,16 +74,16 @@ def list_matrices(
 
 
 def _owner(model: PreTrainedModel, name: str) -> torch.nn.Module:
-    return model.get_submodule(name.rpartition(".")[0])
+    return module_at(model, name.rpartition(".")[0])
 
 
 def _routing(model: PreTrainedModel, binding: Binding) -> tuple[str, int, int | None] | None:
     """A parameter's bank, the experts in that, and which one it belongs to if not to all."""
     name = binding.names[-1]
-    path, owner = name.rpartition(".")[0], _owner(model, name)
     if match := _MODULE_PER_EXPERT.fullmatch(name):
-        count = len(model.get_submodule(match[1])._modules)
+        count = len(module_at(model, match[1])._modules)
         return (match[1], count, int(match[2])) if int(match[2]) < count else None
+    path, owner = name.rpartition(".")[0], _owner(model, name)
     if "shared" in path or not (hasattr(owner, "has_gate") or "Expert" in type(owner).__name__):
         return None
     if len(binding.shape) == 3:

@@ -75,7 +75,17 @@ def compute_tensors(model: PreTrainedModel, absent: Collection[str], device: tor
 
 def set_tensor(model: PreTrainedModel, name: str, tensor: torch.Tensor) -> None:
     path, _, leaf = name.rpartition(".")
-    module = model.get_submodule(path)
-    if leaf in module._parameters and not isinstance(tensor, torch.nn.Parameter):
-        tensor = torch.nn.Parameter(tensor, requires_grad=False)
-    setattr(module, leaf, tensor)
+    module = module_at(model, path)
+    if leaf not in module._parameters:
+        setattr(module, leaf, tensor)
+    elif isinstance(tensor, torch.nn.Parameter):
+        module._parameters[leaf] = tensor
+    else:
+        module._parameters[leaf] = torch.nn.Parameter(tensor, requires_grad=False)
+
+
+def module_at(model: torch.nn.Module, path: str) -> torch.nn.Module:
+    """As `get_submodule`, whose checks take too long for a model of 300,000 modules."""
+    for name in path.split(".") if path else ():
+        model = model._modules[name]  # type: ignore[assignment]
+    return model
