@@ -10,16 +10,24 @@ from benchmarks import (
     curve,
     experts,
     fits,
+    formats,
+    gguf_file,
     gpu,
+    kernels,
+    kimi,
     least,
     machine,
     moe,
     peak,
+    quality,
     reference,
     simulated,
 )
 
-MODULES = reference, fits, least, peak, ablation, curve, experts, moe, simulated, gpu, architectures
+MODULES = (
+    reference, fits, least, peak, ablation, curve, experts, moe, gguf_file, formats, quality,
+    kernels, kimi, simulated, gpu, architectures,
+)  # fmt: skip
 TABLES = {module.__name__.split(".")[1]: module for module in MODULES}
 
 parser = argparse.ArgumentParser(
@@ -31,7 +39,7 @@ parser = argparse.ArgumentParser(
 parser.add_argument("tables", nargs="*", help="which to measure (default: all)")
 parser.add_argument("--rounds", type=int, default=3)
 parser.add_argument(
-    "--disk", type=Path, default=Path(__file__).parent / ".work", help="a folder with 110 GB free"
+    "--disk", type=Path, default=Path(__file__).parent / ".work", help="a folder with 140 GB free"
 )
 parser.add_argument("--keep", action="store_true", help="keep the checkpoints for the next run")
 arguments = parser.parse_args()

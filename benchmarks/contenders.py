@@ -27,10 +27,9 @@ def worker(contender: str, model: Path, **job: object) -> dict[str, float]:
     return json.loads(output.splitlines()[-1])
 
 
-def noria(*arguments: object, stdin: str = "") -> dict[str, Any]:
-    return json.loads(
-        _output([sys.executable, "-m", "noria", *arguments, "--device", "cpu", "--json"], stdin)
-    )
+def noria(*arguments: object, stdin: str = "", device: str | None = "cpu") -> dict[str, Any]:
+    options = ["--device", device, "--json"] if device else ["--json"]
+    return json.loads(_output([sys.executable, "-m", "noria", *arguments, *options], stdin))
 
 
 def llama_builds() -> dict[str, str]:
@@ -45,11 +44,11 @@ def llama_builds() -> dict[str, str]:
 
 
 def llama_bench(
-    program: str, model: Path, prompt: int, tokens: int, warm_up: bool = False
+    program: str, model: Path, prompt: int, tokens: int, warm_up: bool = False, options: tuple = ()
 ) -> list[float]:
     """Seconds for the prompt, if there is one, then for all the tokens, if there are any."""
     threads = psutil.cpu_count(logical=False)
-    command = [program, "-m", model, "-p", prompt, "-n", tokens, "-t", threads]
+    command = [program, "-m", model, "-p", prompt, "-n", tokens, "-t", threads, *options]
     command += ["-r", 1, "-o", "json", *([] if warm_up else ["--no-warmup"])]
     return [test["avg_ns"] / 1e9 for test in json.loads(_output(command))]
 

@@ -27,14 +27,17 @@ def random_bytes(*shape):
     return torch.randint(256, shape, dtype=torch.uint8)
 
 
+def packed_losslessly(values):
+    bases, slots = lossless.survey(values)
+    encoding = lossless.encoding_for(values.shape[1], slots)
+    return Packed(encoding, (lossless.encode(values, bases, encoding).view(-1),), 0, len(values))
+
+
 def sample(kind, rows, cols):
     """The shape is rounded up as far as the encoding's kernel needs."""
     if kind == "lossless":
         values = torch.randn(rows, cols) * torch.rand(rows, cols) ** 3
-        values = (values * (torch.rand(rows, cols) > 0.1)).bfloat16()
-        bases, slots = lossless.survey(values)
-        encoding = lossless.encoding_for(cols, slots)
-        return Packed(encoding, (lossless.encode(values, bases, encoding).view(-1),), 0, rows)
+        return packed_losslessly((values * (torch.rand(rows, cols) > 0.1)).bfloat16())
     if kind in GGML_BLOCKS:
         weights, nbytes = GGML_BLOCKS[kind]
         count = -(-cols // weights)

@@ -48,7 +48,9 @@ def test_ragged_products(kind, tokens, rows, cols, dtype, summed, cuts, misalign
         is_paired = name == "avx512_bf16" and dtype == torch.bfloat16 and tokens > 1
         is_paired = is_paired and not summed and len(matrix) % 2 == 0
         # There the weights are rounded to bf16, and one that is on an edge may go either way.
-        spread = (x.double() ** 2 @ matrix**2).sqrt() * (2**-6 if is_paired else 2e-5)
+        spread = (x.double() ** 2 @ matrix**2).sqrt() * (
+            2**-6 if is_paired else 2e-5 if dtype == torch.float32 else 3e-4
+        )
         exact = x.double() @ matrix + bias
         assert out.dtype == dtype
         assert (
@@ -66,6 +68,18 @@ def test_each_weight_comes_out_where_the_reference_has_it(kind):
     for name in VARIANTS:
         out = multiply(name, torch.eye(packed.rows), packed, True, cuts=[13, 27])
         torch.testing.assert_close(out, values, rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["Q4_K", "Q5_K", "Q6_K"])
+@pytest.mark.parametrize("name", VARIANTS)
+def test_one_token_with_outliers_zeros_and_nans(name, kind):
+    packed, x = sample(kind, 37, 1024), torch.randn(1, 1024).bfloat16()
+    x[0, 5], x[0, 300:400], x[0, 512:600] = 3000, 0, 1e-38
+    exact = x.double() @ decode(packed).double().T
+    error = multiply(name, x, packed, False) - exact
+    assert error.norm() < 1.1 * (exact.bfloat16() - exact).norm()
+    x[0, 700] = torch.nan
+    assert multiply(name, x, packed, False).isnan().all()
 
 
 def test_a_kernel_that_fails_its_check_is_not_used():

@@ -5,14 +5,8 @@ from hypothesis import strategies as st
 
 from noria.encodings import lossless
 from noria.encodings.formats import decode
-from noria.encodings.packed import Packed
+from tests.encodings.samples import packed_losslessly as pack
 from tests.encodings.test_kernels import VARIANTS, multiply
-
-
-def pack(values):
-    bases, slots = lossless.survey(values)
-    encoding = lossless.encoding_for(values.shape[1], slots)
-    return Packed(encoding, (lossless.encode(values, bases, encoding).view(-1),), 0, len(values))
 
 
 @given(cols=st.integers(1, 700) | st.just(lossless.MOST_COLS), shuffled=st.booleans())

@@ -30,7 +30,7 @@ static int encoded_product_is_right(int variant, const Encoding *e, const Piece 
             double term = get(x, x_type, i / width * depth + k) * weights[summed ? k * e->cols + o : o * e->cols + k];
             exact += term, squares += term * term;
         }
-        right &= fabs(out[i] - exact) <= 1e-6 + sqrt(squares) * (variant == AVX512_BF16 ? 0.02 : 2e-5);
+        right &= fabs(out[i] - exact) <= 1e-6 + sqrt(squares) * (variant == AVX512_BF16 ? 0.02 : x_type == F32 ? 2e-5 : 3e-4);
     }
     free(x), free(out), free(p.workspace);
     return right;

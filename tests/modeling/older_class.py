@@ -10,7 +10,6 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-
 AUTO_MAP = {
     "AutoConfig": "older_class.OlderConfig",
     "AutoModelForCausalLM": "older_class.OlderModel",

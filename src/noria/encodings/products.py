@@ -1,6 +1,7 @@
 """Products over rows in any encoding: fused by a C kernel, or decoded a step at a time."""
 
 import functools
+import itertools
 import warnings
 from array import array
 from collections.abc import Iterable, Iterator
@@ -71,9 +72,12 @@ def _agrees(kernels: Kernels, encoding: Encoding) -> bool:
         x = (torch.arange(2 * encoding.cols, dtype=torch.float32) % 7).view(2, -1)
         terms = x.double() * decode(packed).double()
         operand = Operand(1, encoding.cols, torch.float32, False, encoding)
-        for tokens in (1, 2):
-            out = kernels.multiply(x[:tokens], operand, None, [pieces_of(packed, operand)])
-            if not (out[0, 0] - terms[0].sum()).abs() <= 1e-4 * terms[0].abs().sum():
+        for tokens, dtype in itertools.product((1, 2), (torch.float32, torch.bfloat16)):
+            out = kernels.multiply(
+                x[:tokens].to(dtype), operand, None, [pieces_of(packed, operand)]
+            )
+            tolerance = max(1e-4, 2 * torch.finfo(dtype).eps) * terms[0].abs().sum()
+            if not (out[0, 0] - terms[0].sum()).abs() <= tolerance:
                 warnings.warn(
                     f"Noria found that its {encoding.name} kernel gives wrong results here. "
                     "It will use the slower PyTorch path.",

@@ -34,6 +34,11 @@ typedef struct { vec part[2]; } table;
 #define i_load_u8(p) _mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)(p)))
 #define i_load_s8(p) _mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)(p)))
 #define i_words(p) i_splat((int32_t)word_at(p))
+#define i_pick(p, places) _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(HALVES(p)), places)
+#define i_load_32 i_load
+#define i_odd_bytes(v) _mm256_srli_epi16(v, 8)
+#define i_multiply_pairs _mm256_madd_epi16
+#define v_permute _mm256_permutevar8x32_ps
 #define v_from_ints _mm256_cvtepi32_ps
 #define v_to_ints _mm256_cvttps_epi32
 #define v_from_bits _mm256_castsi256_ps

@@ -22,6 +22,11 @@ typedef struct { vec part[1]; } table;
 #define i_load_u8(p) _mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)(p)))
 #define i_load_s8(p) _mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)(p)))
 #define i_words(p) _mm512_mask_set1_epi32(i_splat((int32_t)word_at(p)), 0xff00, (int32_t)word_at((p) + 4))
+#define i_pick(p, places) _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)(p))), places)
+#define i_load_32(p) _mm512_broadcast_i64x4(_mm256_loadu_si256((const __m256i *)(p)))
+#define i_odd_bytes(v) _mm512_srli_epi16(v, 8)
+#define i_multiply_pairs _mm512_madd_epi16
+#define v_permute(v, places) _mm512_permutexvar_ps(places, v)
 #define v_from_ints _mm512_cvtepi32_ps
 #define v_to_ints _mm512_cvttps_epi32
 #define v_from_bits _mm512_castsi512_ps

@@ -103,6 +103,22 @@ TARGET INLINE void scale_groups(float *out, const int8_t *numbers, vec first, ve
     }
 }
 
+/* The eight scales and then the eight offsets of a Q4_K or Q5_K block. */
+TARGET INLINE void six_bit_groups(float *out, const uint8_t *b) {
+    /* For each number: the byte with its low four bits and their place, then the same for its high two. */
+    static const int32_t LOW[16] = {4, 5, 6, 7, 12, 13, 14, 15, 8, 9, 10, 11, 12, 13, 14, 15};
+    static const int32_t LOW_AT[16] = {[12] = 4, 4, 4, 4};
+    static const int32_t HIGH[16] = {4, 5, 6, 7, 4, 5, 6, 7, 8, 9, 10, 11, 8, 9, 10, 11};
+    static const int32_t HIGH_AT[16] = {[4] = 2, 2, 2, 2, [12] = 2, 2, 2, 2};
+    const vec scale = v_splat_f16(b), offset = v_mul(v_splat_f16(b + 2), v_splat(-1));
+    UNROLL for (int i = 0; i < 16; i += LANES) {
+        ivec low = i_and(i_shr_each(i_pick(b, i_load(LOW + i)), i_load(LOW_AT + i)), i_splat(0x0f));
+        ivec high = i_and(i_shr_each(i_pick(b, i_load(HIGH + i)), i_load(HIGH_AT + i)), i_splat(0x30));
+        vec unit = LANES == 16 ? v_join_halves(scale, offset) : i < 8 ? scale : offset;
+        v_store(out + i, v_mul(v_from_ints(i_or(low, high)), unit));
+    }
+}
+
 TARGET INLINE void open_row(Reader *r, const Encoding *e, const Piece *row, int64_t k, int type) {
     r->data = (const uint8_t *)row->data;
     r->scales = (const uint8_t *)row->sides[0], r->zeros = (const uint8_t *)row->sides[1];
@@ -161,15 +177,11 @@ TARGET INLINE void open_block(Reader *r, Unpacked *restrict u, const Encoding *e
             uint16_t half = (uint16_t)(((const int8_t *)r->data)[k + i] * 128) & 0xbf80;
             u->halves[i] = (half & 0x3f80) == 0x3f80 ? 0x7e00 : half;
         }
-    } else if (type == Q4_K || type == Q5_K) { /* eight scales, then eight offsets */
-        uint32_t a = word_at(b + 4), c = word_at(b + 8), d = word_at(b + 12);
-        uint32_t words[4] = {a & 0x3f3f3f3f, (d & 0x0f0f0f0f) | (a >> 2 & 0x30303030),
-                             c & 0x3f3f3f3f, (d >> 4 & 0x0f0f0f0f) | (c >> 2 & 0x30303030)};
-        memcpy(small, words, 16);
-        scale_groups(u->scales, small, v_splat_f16(b), v_mul(v_splat_f16(b + 2), v_splat(-1)));
+    } else if (type == Q4_K || type == Q5_K) {
+        six_bit_groups(u->scales, b);
         if (type == Q5_K) UNROLL for (int j = 0; j < 8; j++)
             ROLLED for (int i = 0; i < 32; i++)
-                u->codes[32 * j + i] = (b[48 + j / 2 * 32 + i] >> j % 2 * 4 & 15) | (b[16 + i] & 1 << j ? 16 : 0);
+                u->codes[32 * j + i] = (b[48 + j / 2 * 32 + i] >> j % 2 * 4 & 15) | (b[16 + i] >> j & 1) << 4;
     } else if (type == Q6_K) {
         scale_groups(u->scales, (const int8_t *)b + 192, v_splat_f16(b + 208), v_splat_f16(b + 208));
         UNROLL for (int j = 0; j < 8; j++) {
@@ -191,7 +203,7 @@ TARGET INLINE void open_block(Reader *r, Unpacked *restrict u, const Encoding *e
         scale_groups(u->scales, small, v_splat_f16(b + 108), v_splat_f16(b + 108));
         UNROLL for (int j = 0; j < 8; j++)
             ROLLED for (int i = 0; i < 32; i++)
-                u->codes[32 * j + i] = (int8_t)((b[32 + j / 4 * 32 + i] >> j % 4 * 2 & 3) - (b[i] & 1 << j ? 0 : 4));
+                u->codes[32 * j + i] = (int8_t)(((b[32 + j / 4 * 32 + i] >> j % 4 * 2 & 3) | (b[i] >> j & 1) << 2) - 4);
     } else if (type == IQ4_XS) {
         uint32_t high = word_at(b) >> 16, low = word_at(b + 4);
         UNROLL for (int i = 0; i < 16; i++)

@@ -72,6 +72,12 @@ static const Kernels *kernels_for(const Product *p) {
     return float_kernels(p->variant);
 }
 
+static int in_integers(const Product *p) {
+    const Encoding *e = p->encoding;
+    return e && e->type >= Q4_K && e->type <= Q6_K && p->tokens == 1 && !p->summed &&
+           p->x_type != F32 && kernels_for(p)->round_x;
+}
+
 static int64_t depth_of(const Product *p) {
     return p->summed ? p->rows : in_pairs(p) ? p->cols / 2 : p->cols;
 }
@@ -84,6 +90,7 @@ static int64_t x_floats(const Product *p) {
 
 int64_t noria_workspace_bytes(const Product *p) {
     int few = p->tokens <= kernels_for(p)->few_tokens;
+    if (in_integers(p)) return LINE + 8 * x_floats(p);
     int decodes_rows = p->encoding && !p->summed && p->tokens > 1;
     int64_t scratch = few ? decodes_rows * DOT_ROWS * X_STRIDE(depth_of(p)) : SCRATCH_FLOATS(p->tokens);
     return LINE + 4 * (x_floats(p) + p->threads * scratch);
@@ -111,12 +118,13 @@ void noria_multiply(Product *p, const void *pieces, int64_t count) {
     const Kernels *kernels = kernels_for(p);
     float *x = (float *)ROUND_UP((uintptr_t)p->workspace, LINE);
     Decoder decode = p->encoding ? float_kernels(p->variant)->decoders[p->encoding->type] : 0;
-    Job job = {p, decode, pieces, count, depth_of(p), x, x + x_floats(p), 0, 0};
+    Job job = {p, decode, in_integers(p), pieces, count, depth_of(p), x, x + x_floats(p), 0, 0};
     int64_t outputs = p->summed ? p->cols : 0;
     for (int64_t i = 0; i < count && !p->summed; i++) outputs += piece_at(&job, i).rows;
 
     if (p->tokens <= kernels->few_tokens) {
         if (!p->packed) kernels->copy_x(&job);
+        if (!p->packed && job.in_integers) kernels->round_x(&job);
         if (p->summed) { /* wide stripes, since each is a separate short run of every row */
             job.outputs = MIN(ROUND_UP(CEIL_DIV(outputs, p->threads), 64), AXPY_OUTPUTS);
             run(kernels->axpy, &job);

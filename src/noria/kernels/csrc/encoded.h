@@ -8,6 +8,13 @@
 
 enum { FUSED_ROWS = LANES == 16 ? 2 : 1, FUSED_SUMS = LANES == 16 ? 2 : 4 };
 
+#if NORIA_X86
+#include "in_integers.h"
+#else
+#define round_x 0
+#define fuse_in_integers(sums, job, rows) (void)0
+#endif
+
 /* A lossless row's listed weights, each as its column and its bits. They decode to zero in place. */
 INLINE const uint8_t *listed_weights(const Encoding *e, const Piece *row, int64_t *count) {
     int64_t start = CEIL_DIV(e->cols, 32) * 48 + 2;
@@ -99,7 +106,8 @@ TARGET static void fused(int64_t begin, int64_t end, void *context) {
             Piece rows[FUSED_ROWS];
             for (int n = 0; n < FUSED_ROWS; n++)
                 rows[n] = from_row(p, &piece, MIN(n * steps + step, piece.rows - 1));
-            FUSERS[p->encoding->type](sums, p->encoding, rows, job->x);
+            if (job->in_integers) fuse_in_integers(sums, job, rows);
+            else FUSERS[p->encoding->type](sums, p->encoding, rows, job->x);
             for (int n = 0; n < FUSED_ROWS; n++) outputs[n * steps + step] = sums[n];
         }
         emit(p, 0, piece.first_row, outputs, piece.rows);

@@ -21,7 +21,11 @@
 #else
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
-#define ROLLED _Pragma("GCC unroll 1") /* so that it is vectorised as a loop */
+#if defined(__clang__)
+#define ROLLED _Pragma("clang loop unroll(disable)")
+#else /* vectorised as a loop, with no check for overlap */
+#define ROLLED _Pragma("GCC ivdep") _Pragma("GCC unroll 1")
+#endif
 #define IN_MEMORY(address) __asm__("" : "+m"(*(address)))
 #define PREFETCH_SOON(address) __builtin_prefetch(address, 0, 3)
 #define PREFETCH(address) __builtin_prefetch(address, 0, 2)
@@ -55,11 +59,12 @@ typedef void (*Decoder)(float *out, const Encoding *, const Piece *, int64_t k, 
 typedef struct {
     const Product *product;
     Decoder decode; /* null for plain rows */
+    int in_integers;
     const char *pieces;
     int64_t count;
     int64_t depth;   /* the length of a row of x, in 32-bit operands */
     float *x;        /* x as the kernel wants it */
-    float *scratch;  /* for each thread: SCRATCH_FLOATS, or with few tokens DOT_ROWS decoded rows */
+    float *scratch;  /* SCRATCH_FLOATS or DOT_ROWS decoded rows for each thread, or x in integers */
     int64_t outputs; /* outputs in one unit of work */
     volatile int64_t next; /* the first unit of work that no thread has taken */
 } Job;
@@ -83,6 +88,7 @@ typedef struct {
     Task dot, axpy;       /* few tokens */
     Task pack_x, blocked; /* many */
     Task attend, fused;
+    void (*round_x)(Job *); /* may be null */
     const Decoder *decoders;
 } Kernels;
 

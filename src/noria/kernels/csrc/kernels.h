@@ -12,9 +12,9 @@
 #include "many_tokens.h"
 
 #ifdef PAIRS
-const Kernels KERNELS = {LANES, FEW_TOKENS, copy_x, dot, axpy, pack_x, blocked, 0, 0, 0};
+const Kernels KERNELS = {LANES, FEW_TOKENS, copy_x, dot, axpy, pack_x, blocked, 0, 0, 0, 0};
 #else
 #include "attend.h"
 #include "encoded.h"
-const Kernels KERNELS = {LANES, FEW_TOKENS, copy_x, dot, axpy, pack_x, blocked, attend, fused, DECODERS};
+const Kernels KERNELS = {LANES, FEW_TOKENS, copy_x, dot, axpy, pack_x, blocked, attend, fused, round_x, DECODERS};
 #endif

@@ -36,6 +36,7 @@ typedef struct { vec part[4]; } table;
 #define FOUR_BYTES(p) vreinterpret_u8_u32(vdup_n_u32(word_at((const uint8_t *)(p))))
 #define i_load_u8(p) vreinterpretq_s32_u32(vmovl_u16(vget_low_u16(vmovl_u8(FOUR_BYTES(p)))))
 #define i_load_s8(p) vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_u8(FOUR_BYTES(p)))))
+#define i_pick(p, places) vreinterpretq_s32_u8(vqtbl1q_u8(vld1q_u8(p), vreinterpretq_u8_s32(places)))
 #define i_words(p) i_splat((int32_t)word_at(p))
 #define v_from_ints vcvtq_f32_s32
 #define v_to_ints vcvtq_s32_f32
