@@ -8,10 +8,13 @@ import pytest
 import torch
 
 import noria
+from noria.compression.compress import compress
+from noria.encodings.formats import decode
 from noria.modeling.devices import open_device
 from noria.modeling.loader import runtime_of
 from noria.modeling.options import Options
 from tests.checkpoints import in_memory, prefill_and_decode, token_ids, write_checkpoint
+from tests.encodings.samples import KINDS, sample
 from tests.simulated import budgets, on_device
 
 pytestmark = [
@@ -55,6 +58,21 @@ def test_half_precision_errs_no_more_than_transformers(tmp_path, device, family,
     )
     ours = logits_of(on_device(folder, device=device))
     assert (ours - exact).norm() <= 1.5 * (theirs - exact).norm()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_encoding_decodes_as_it_does_on_the_cpu(device, kind):
+    packed = sample(kind, 70, 700).narrow(13, 50)
+    moved = (torch.cat([plane[:1], plane]).to(device.device)[1:] for plane in packed.planes)
+    torch.testing.assert_close(decode(packed._replace(planes=tuple(moved))).cpu(), decode(packed))
+
+
+def test_a_compressed_model_crosses_the_bus_as_it_is_stored(large, device, tmp_path):
+    size = compress(large, tmp_path, "4bit", Options()).bytes
+    model = on_device(tmp_path, device=device)
+    expected = logits_of(noria.load(tmp_path, device="cpu"))
+    torch.testing.assert_close(logits_of(model), expected, atol=1e-4, rtol=0)
+    assert noria.stats(model).bytes_copied < (noria.stats(model).passes + 1) * size
 
 
 def test_a_long_prompt_evicts_and_the_allocator_keeps_to_the_budget(large, device):
