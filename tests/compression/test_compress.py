@@ -22,6 +22,7 @@ from noria.compression.quantise import quantise
 from noria.modeling.options import Options
 from tests.checkpoints import (
     assert_rounds_no_worse,
+    edit_json,
     edit_tensors,
     in_memory,
     streamed,
@@ -201,6 +202,20 @@ def test_damage_is_found_and_a_second_run_mends_it(source, tmp_path):
     assert not (tmp_path / "back" / "config.json").exists()
     assert compress(source, folder, "lossless").files_written == 1
     assert contents(folder) == whole
+
+
+def test_a_second_run_keeps_the_owners_changes(source, tmp_path):
+    folder = tmp_path / "small"
+    compress(source, folder, "8bit")
+    edit_json(folder / "generation_config.json", max_new_tokens=7)
+    edit_json(folder / "config.json", max_position_embeddings=999)
+    before = contents(folder)
+    for lost in ([], ["tokenizer.json"], [min(folder.glob("*.safetensors")).name]):
+        for name in lost:
+            (folder / name).unlink()
+        with pytest.warns(UserWarning, match=r"generation_config\.json has been changed"):
+            compress(source, folder, "8bit")
+        assert contents(folder) == before
 
 
 def test_a_full_disk(source, tmp_path, monkeypatch):

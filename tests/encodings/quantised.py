@@ -57,6 +57,7 @@ def assert_equal_to_plain(source, plain):
     stacks = [w.stack for w in whole.parameters() if isinstance(w, StreamedWeight)]
     assert any(stack.encoding or stack.is_mixed for stack in stacks), "nothing stayed encoded"
     for name, weight in whole.named_parameters():
+        assert weight.numel() < 4096 or isinstance(weight, StreamedWeight), f"{name} is resident"
         torch.testing.assert_close(
             weight.clone(), reference.get_parameter(name), atol=1e-7, rtol=1e-6
         )

@@ -59,6 +59,23 @@ def test_experts(tmp_path):
     assert_equal_to_plain(*write_pair(tmp_path, *scheme, "qwen3_moe", **EXPERTS))
 
 
+def test_llama_4s_experts_stored_one_by_one(tmp_path):
+    settings, each = by_the_library("float-quantized", {"type": "float", "strategy": "channel"})
+
+    def quantise(key, packed):
+        path, _, name = key.rpartition(".")
+        names, parts, values = name.split("_")[:-1], {}, []
+        for expert, matrix in enumerate(packed):
+            for part, weight in zip(names, matrix.T.chunk(len(names)), strict=True):
+                stored, decoded = each(f"{path}.{expert}.{part}_proj.weight", weight.contiguous())
+                parts, values = parts | stored, [*values, decoded]
+        return parts, torch.cat(values).view(packed.mT.shape).mT
+
+    shape = {"num_local_experts": 4, "head_dim": 32, "intermediate_size_mlp": 64}
+    pair = write_pair(tmp_path, settings, quantise, "llama4_text", r"experts\.\w+_proj$", **shape)
+    assert_equal_to_plain(*pair)
+
+
 def test_columns_that_name_their_groups(tmp_path):
     """As earlier versions wrote it: the same codes, with the columns shuffled afterwards."""
     from compressed_tensors.compressors.pack_quantized.helpers import (

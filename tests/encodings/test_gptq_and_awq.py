@@ -15,18 +15,22 @@ from tests.encodings.written.make import digest
 SHAPE = {"hidden_size": 64, "intermediate_size": 96, "num_key_value_heads": 4}
 
 
+def written(variant, module, shape):
+    stem = f"{variant}.{shape[0]}x{shape[1]}"
+    with safe_open(Path(__file__).with_name("written") / "gptq-awq.safetensors", "pt") as file:
+        names = [name for name in list(file.keys()) if name.startswith(stem)]
+        return {
+            name.replace(stem, module): file.get_tensor(name) for name in names
+        }, file.metadata()[stem]
+
+
 def write(tmp_path, variant, settings):
     """The quantised checkpoint, and the plain model with weights that match the digests."""
     digests = {}
 
     def quantise(key, weight):
-        stem = f"{variant}.{weight.shape[0]}x{weight.shape[1]}"
-        with safe_open(Path(__file__).with_name("written") / "gptq-awq.safetensors", "pt") as file:
-            digests[key], names = file.metadata()[stem], file.keys()
-            parts = {name: file.get_tensor(name) for name in names if name.startswith(stem)}
-        return {
-            name.replace(stem, key.removesuffix(".weight")): t for name, t in parts.items()
-        }, weight
+        parts, digests[key] = written(variant, key.removesuffix(".weight"), weight.shape)
+        return parts, weight
 
     folder, plain = write_pair(tmp_path, settings, quantise, **SHAPE)
     model, reference = streamed(folder, 30), in_memory(plain)
@@ -51,6 +55,24 @@ def test_gptqs_second_format_and_its_older_place_for_the_settings(tmp_path):
     settings = {"bits": 4, "group_size": 64, "checkpoint_format": "gptq_v2"}
     (folder / "quantize_config.json").write_text(json.dumps(settings))
     assert_equal_to_plain(folder, reference)
+
+
+@pytest.mark.parametrize(("variant", "method"), [("gptq4-reordered", "gptq"), ("awq", "awq")])
+def test_experts_whose_gate_and_up_lie_side_by_side(tmp_path, variant, method):
+    def quantise(key, weight):
+        parts, _ = written(variant, key.removesuffix(".weight"), weight.shape)
+        factor, scales = (
+            2 ** -(len(made) % 3),
+            key.replace("weight", "scales"),
+        )  # so that they differ
+        made.append(key)
+        return parts | {scales: parts[scales] * factor}, values[weight.shape] * factor
+
+    settings = {"quant_method": method, "group_size": 64 if method == "gptq" else 32}
+    dense = write(tmp_path / "dense", variant, settings)[1].model.layers[0]
+    values, made = {weight.shape: weight for weight in dense.parameters()}, []
+    pair = write_pair(tmp_path, settings, quantise, "mixtral", num_local_experts=5, **SHAPE)
+    assert_equal_to_plain(*pair)
 
 
 def test_awq(tmp_path):

@@ -153,13 +153,13 @@ def test_split_files_by_any_part_or_by_their_folder(tmp_path):
 def test_the_tokenizer_and_its_template(tmp_path, llama):
     original = AutoTokenizer.from_pretrained(llama)
     tokens = original.convert_ids_to_tokens(range(len(original)))
-    tokens[-2:] = "ab", "<|im_end|>"
+    tokens[-3:] = "<\uff5cUser\u2581\uff5c>", "ab", "<|im_end|>"
 
     def finish(writer):
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre("qwen2")
         writer.add_token_list(tokens)
-        writer.add_token_types([3] * 3 + [1] * 996 + [3])
+        writer.add_token_types([3] * 3 + [1] * 994 + [3, 1, 3])
         writer.add_token_merges(["a b"])
         writer.add_bos_token_id(1)
         writer.add_eos_token_id(2)
@@ -167,8 +167,8 @@ def test_the_tokenizer_and_its_template(tmp_path, llama):
         writer.add_chat_template(TEMPLATE)
 
     model = noria.load(write_gguf(tmp_path, finish=finish)[0].rename(tmp_path / "sha256-0123"))
-    ids = model.tokenizer("Hi, ab<|im_end|>").input_ids
-    assert ids == [1, *original("Hi, ").input_ids, 998, 999]
+    ids = model.tokenizer(f"Hi, ab<|im_end|>{tokens[997]}").input_ids
+    assert ids == [1, *original("Hi, ").input_ids, 998, 999, 997] and len(model.tokenizer) == 1000
     assert model.tokenizer.decode(ids, skip_special_tokens=True) == "Hi, ab"
     assert model.tokenizer.chat_template == TEMPLATE
     assert model.generation_config.eos_token_id == [2, 999]

@@ -46,6 +46,7 @@ def no_reads(monkeypatch):
             for method, settings, message in [
                 ("hqq", {}, "quantised with hqq"),
                 (None, {"bits": 4}, "does not name"),
+                (None, {"bits": 4, "group_size": 64}, "quantised with MLX"),
                 ("awq", {"version": "gemv"}, "AWQ in the layout gemv"),
                 ("gptq", {"checkpoint_format": "marlin"}, "GPTQ in the format marlin"),
                 ("bitsandbytes", {"load_in_8bit": True}, "bitsandbytes in 8 bits"),

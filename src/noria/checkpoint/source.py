@@ -66,7 +66,7 @@ def choose_gguf(name: str, files: Collection[str], wanted: str | None) -> str | 
         return wanted
     if not wanted and any(file.endswith((".safetensors", ".bin")) for file in files):
         return None
-    later = re.compile(r"mmproj|imatrix|-(?!0+1-)\d+-of-\d+\.gguf")
+    later = re.compile(r"mmproj|imatrix(_\w+)?\.gguf|-(?!0+1-)\d+-of-\d+\.gguf")
     models = sorted(file for file in files if file.endswith(".gguf") and not later.search(file))
     ending = re.compile(rf"(^|[-._/]){re.escape(wanted or '')}(-\d+-of-\d+)?\.gguf$", re.IGNORECASE)
     found = [file for file in models if not wanted or ending.search(file)]

@@ -1,6 +1,7 @@
 """`noria compress`: from a checkpoint to a smaller copy, or from a lossless copy back."""
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import json
@@ -30,6 +31,7 @@ from noria.modeling.options import Options
 from noria.sizes import GIB, MIB, format_budget, format_size, round_up
 
 _FIXED_BYTES = 40 * MIB  # torch's code as it is first used, and the file being written
+_INDEX = "model.safetensors.index.json"
 _LICENCES = ("license", "licence", "notice", "use_policy")
 
 
@@ -71,8 +73,10 @@ def compress(
         waiting = [entry for cut in left.values() for entry in cut]
         downloads = max((source.bytes_to_fetch([e.stored.file]) for e in waiting), default=0)
         room = sum(entry.nbytes for entry in waiting)
+        config, companions = _config(source, target), _companions(source)
         output.require(room + room // 50 + downloads + 32 * MIB * bool(waiting))
-        output.begin()
+        if left or not output.is_finished:
+            output.begin()
         done, work = 0.0, sum(plain_bytes(entry.stored) for entry in waiting)
 
         def advance(nbytes: float) -> None:
@@ -90,9 +94,16 @@ def compress(
         nbytes = sum((folder / file).stat().st_size for file in shards)
         homes = {entry.key: file for file, cut in shards.items() for entry in cut}
         index = {"metadata": {"total_size": nbytes}, "weight_map": homes}
-        output.write("model.safetensors.index.json", [json.dumps(index, indent=1).encode()])
-        _copy_companions(source, output)
-        output.finish(_config(source, target))
+        if not output.has(_INDEX):
+            output.write(_INDEX, [json.dumps(index, indent=1).encode()])
+        for file in companions:
+            if not (folder / file).exists():
+                source.fetch([file])
+                with source.open(file) as stream:
+                    output.write(file, iter(functools.partial(stream.read, MIB), b""))
+            elif not output.has(file):
+                warnings.warn(f"{folder / file} has been changed, and is left so.", stacklevel=2)
+        output.finish(config)
     source_bytes = sum(entry.stored.nbytes for entry in entries)
     return Compressed(
         str(folder), target, source_bytes, nbytes, len(entries), len(left), len(shards)
@@ -171,13 +182,9 @@ def _fetched(source: Source, file: str, output: Output) -> Iterator[Path]:
     shutil.rmtree(home)
 
 
-def _copy_companions(source: Source, output: Output) -> None:
+def _companions(source: Source) -> list[str]:
     licences = [name for name in source.names() if name.lower().startswith(_LICENCES)]
-    names = {*companion_files(source, code=True), *licences} - {"config.json", MANIFEST}
-    source.fetch(names)
-    for name in sorted(names):
-        with source.open(name) as stream:
-            output.write(name, iter(lambda: stream.read(MIB), b""))
+    return sorted({*companion_files(source, code=True), *licences} - {"config.json", MANIFEST})
 
 
 def _config(source: Source, target: str) -> bytes:

@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from noria.errors import NoriaError
 from noria.sizes import MIB, format_size
 
 MANIFEST, CHECKSUMS, VERSION = "noria.json", "SHA256SUMS", 1
-_LOCK, _PARTIAL = ".noria-lock", ".noria-partial"
+_LOCK, _PARTIAL, _SET_ASIDE = ".noria-lock", ".noria-partial", ".noria-config"
 _FLUSH_BYTES = 256 * MIB
 
 
@@ -103,30 +103,46 @@ class Output:
         _forget(path)
         return is_whole
 
+    @property
+    def is_finished(self) -> bool:
+        return (self.folder / "config.json").exists()
+
     def begin(self) -> None:
         """From here to `finish`, the folder does not load."""
         self._save_journal()
-        for name in ("config.json", MANIFEST):
-            (self.folder / name).unlink(missing_ok=True)
+        if self.is_finished:  # its owner may have changed the config
+            (self.folder / "config.json").replace(self.folder / _SET_ASIDE)
+        (self.folder / MANIFEST).unlink(missing_ok=True)
 
     def write(self, name: str, chunks: Iterable[bytes | memoryview]) -> None:
-        self._sums[name] = self._replace(name, chunks)
-        self._save_journal()
+        def note(digest: str) -> None:  # first, or a kill could leave a file that is not listed
+            self._sums[name] = digest
+            self._save_journal()
+
+        self._replace(name, chunks, note)
 
     def finish(self, config: bytes) -> None:
+        if self.is_finished and not (self.folder / JOURNAL).exists():
+            return
         self._sums["config.json"] = hashlib.sha256(config).hexdigest()
         lines = "".join(f"{digest}  {name}\n" for name, digest in sorted(self._sums.items()))
         self._replace(CHECKSUMS, [lines.encode()])
-        self.write("config.json", [config])
+        self._save_journal()
+        if (self.folder / _SET_ASIDE).exists():
+            (self.folder / _SET_ASIDE).replace(self.folder / "config.json")
+        elif not self.is_finished:
+            self._replace("config.json", [config])
         (self.folder / JOURNAL).replace(self.folder / MANIFEST)
 
     def _save_journal(self) -> None:
         journal = {"version": VERSION, "job": self._job, "files": self._sums}
         self._replace(JOURNAL, [json.dumps(journal, indent=1).encode()])
 
-    def _replace(self, name: str, chunks: Iterable[bytes | memoryview]) -> str:
-        """Writes a file whole or not at all, and returns its checksum."""
-        partial, digest, unflushed = self.scratch / "file", hashlib.sha256(), 0
+    def _replace(
+        self, name: str, chunks: Iterable[bytes | memoryview], note: Callable[[str], object] = str
+    ) -> None:
+        """Writes a file whole or not at all. `note` gets its checksum before it appears."""
+        partial, digest, unflushed = self.scratch / name, hashlib.sha256(), 0
         with partial.open("wb") as stream:
 
             def flush() -> None:
@@ -140,8 +156,8 @@ class Output:
                     flush()
                     unflushed = 0
             flush()
+        note(digest.hexdigest())
         partial.replace(self.folder / name)
-        return digest.hexdigest()
 
 
 def _forget(path: Path) -> None:

@@ -11,6 +11,7 @@ from typing import TypeVar
 import torch
 
 from noria.checkpoint.tensor import ITEM_BYTES, StoredTensor
+from noria.modeling.heap import Heap
 from noria.sizes import MIB
 from noria.streaming.arena import Arena
 from noria.streaming.files import WeightFiles
@@ -29,6 +30,8 @@ class Reader:
     def __init__(self, folder: Path, workers: int) -> None:
         self.files, self._workers = WeightFiles(folder), workers
         self._buffers: dict[int, Arena] = {}
+        self._heap = Heap()
+        self._heap.allow(workers * WORKER_BYTES // 2, tight=True)
         self._threads_before = torch.get_num_threads()
         self._pool = ThreadPoolExecutor(workers, "noria-worker", torch.set_num_threads, (1,))
 
@@ -44,6 +47,7 @@ class Reader:
             pending.append(self._pool.submit(run, number, load))
             if len(pending) > 2 * self._workers:
                 yield pending.popleft().result()
+            self._heap.tidy()
         while pending:
             yield pending.popleft().result()
 

@@ -31,7 +31,7 @@ class Entry:
     stored: StoredTensor
     encoding: Encoding | None
     checksum: int | None  # CRC-32 of its original bytes, where those can be had again
-    bases: list[torch.Tensor] = field(default_factory=list)  # for each chunk of a lossless one
+    bases: list[bytes] = field(default_factory=list)  # for each chunk of a lossless one
 
     @property
     def dtype(self) -> str:
@@ -78,7 +78,7 @@ def _survey(entry: Entry, reader: Reader, advance: Callable[[int], None]) -> Non
         checksum = zlib.crc32(data, checksum)
         advance(len(data))
         if found:
-            entry.bases.append(found[0])
+            entry.bases.append(as_bytes(found[0]).tobytes())
             slots = max(slots, found[1])
     entry.checksum = checksum
     if entry.encoding:
@@ -91,7 +91,8 @@ def _encode(entry: Entry, number: int, values: torch.Tensor) -> tuple[memoryview
     if encoding is None:
         return original, original
     if encoding.name == "lossless":
-        data = lossless.encode(values, entry.bases[number], encoding)
+        bases = torch.tensor(list(entry.bases[number]), dtype=torch.uint8)
+        data = lossless.encode(values, bases, encoding)
         # The original may be deleted on the strength of this copy.
         restored = lossless.decode(Packed(encoding, (data.view(-1),), 0, len(data)))
         if not torch.equal(restored.view(torch.int16), values.view(torch.int16)):

@@ -54,7 +54,8 @@ def check_settings(settings: object, source: str) -> dict[str, Any]:
     is_older_bnb = settings.get("load_in_4bit") or settings.get("load_in_8bit")
     method = str(settings.get("quant_method") or "bitsandbytes" * bool(is_older_bnb)).lower()
     if method not in _METHODS:
-        raise _refusal(source, method or "a method that its config does not name")
+        is_mlx = {"bits", "group_size"} <= settings.keys()  # which names no method
+        raise _refusal(source, method or "MLX" * is_mlx or "a method that its config does not name")
     try:
         getattr(_METHODS[method], "check", dict)(settings)
     except Unsupported as what:

@@ -15,7 +15,7 @@ from noria.modeling.blueprint import Blueprint
 from noria.modeling.keys import Binding
 from noria.modeling.options import Options
 from noria.modeling.skeleton import computed_tensors
-from noria.modeling.tokenizer import tokenizer_bytes
+from noria.modeling.tokenizer import tokenizer_bytes, tokenizer_peak_bytes
 from noria.planning.budget import LEAST_SLOTS, Budget, streaming_overhead
 from noria.planning.device import Blocks, Card, DeviceBudget, allocated
 from noria.sizes import KIB, MIB, format_size, round_up
@@ -112,7 +112,7 @@ def _host_budget(blueprint: Blueprint, options: Options, fixed: int) -> Budget:
         return replace(budget, fixed=fixed, cushion=_CODE_BYTES * is_large)
     system.trim_heap()
     process = system.process_memory()
-    loading = max(system.peak_memory(), process + 2 * tokenizer)
+    loading = max(system.peak_memory(), process + tokenizer_peak_bytes(blueprint))
     return replace(budget, fixed=fixed + process + _WARM_UP_BYTES, loading=loading)
 
 

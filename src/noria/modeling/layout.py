@@ -24,6 +24,7 @@ class Layout:
     runs: tuple[StoredTensor, ...]  # matrices, whose rows follow each other
     swapped: bool = False  # the parameter has the last two axes the other way round
     order: tuple[int, ...] | None = None  # of the rows in each of its matrices, if not as stored
+    panels: tuple["Layout", ...] = ()  # that lie side by side, if its rows were joined end to end
 
     @staticmethod
     def of(stored: StoredTensor) -> "Layout":
@@ -66,7 +67,7 @@ class Layout:
         axis = dim % self.ndim
         if self.swapped and axis >= self.ndim - 2:
             axis = 2 * self.ndim - 3 - axis
-        if axis == self.ndim - 1 or self.order:
+        if axis == self.ndim - 1 or self.order or self.panels:
             raise NotImplementedError
         return axis
 
@@ -110,7 +111,12 @@ class Layout:
         """Only to regroup the rows of each matrix, as interleaving does."""
         lead, shape = self.ndim - 2, torch.Size(shape[0] if len(shape) == 1 else shape)
         ends = (*shape[:lead], shape[-1])
-        if self.swapped or self.order or ends != (*self.shape[:lead], self.shape[-1]):
+        if (
+            self.swapped
+            or self.order
+            or self.panels
+            or ends != (*self.shape[:lead], self.shape[-1])
+        ):
             raise NotImplementedError
         return _Regrouped(self, torch.arange(self.shape[-2], device="cpu").view(shape[lead:-1]))
 
@@ -147,7 +153,10 @@ class _Regrouped:
 
 
 def _cat(layouts: Sequence[Layout], dim: int = 0) -> Layout:
-    first, (axis, *_) = layouts[0], [each._axis(dim) for each in layouts]
+    first = layouts[0]
+    if first.swapped and dim % first.ndim == first.ndim - 2 and first.runs[0].packing:
+        return _side_by_side(layouts)
+    axis, *_ = [each._axis(dim) for each in layouts]
     if len({(each._resized(axis, 0), each.swapped) for each in layouts}) > 1:
         raise NotImplementedError
     runs = tuple(
@@ -160,9 +169,18 @@ def _cat(layouts: Sequence[Layout], dim: int = 0) -> Layout:
     return Layout(first._resized(axis, length), runs, first.swapped)
 
 
+def _side_by_side(layouts: Sequence[Layout]) -> Layout:
+    """For GPTQ's and AWQ's gate and up matrices, which have a stored row for each input."""
+    if len({(e.stored_shape[:-1], e.swapped, e.order, e.panels) for e in layouts}) > 1:
+        raise NotImplementedError
+    shape = *layouts[0].stored_shape[:-1], sum(each.stored_shape[-1] for each in layouts)
+    runs = tuple(run for each in layouts for run in each.runs)
+    return Layout(shape, runs, True, None, tuple(layouts))
+
+
 def _stack(layouts: Sequence[Layout], dim: int = 0) -> Layout:
     first = layouts[0]
-    if any(each.order for each in layouts):
+    if any(each.order or each.panels for each in layouts):
         raise NotImplementedError
     if dim or len({(each.stored_shape, each.swapped) for each in layouts}) > 1:
         raise NotImplementedError

@@ -131,6 +131,8 @@ def _attach_weights(blueprint: Blueprint, runtime: Runtime) -> None:
             likes[form] = binding.layout.like(binding.dtype)
         places = torch.tensor(order).to(runtime.device) if order else None
         stack = Stack(binding.names[-1], blueprint.tiling, matrices, places)
+        if panels := binding.layout.panels:
+            stack = stack.side_by_side(blueprint.tiling, len(panels))
         _attach(model, binding, StreamedWeight(runtime, stack, likes[form]))
 
     read = functools.partial(read_tensor, runtime.store.copy_bytes)

@@ -1,5 +1,6 @@
 """How a pass uses each streamed parameter: whole, by the row, by the expert, or not at all."""
 
+import itertools
 import math
 import re
 from collections.abc import Sequence
@@ -64,9 +65,10 @@ def list_matrices(
                 banks[path] = Bank(path, range(first, first + count), len(binding.shape) == 3)
             bank = banks[path]
             experts = bank.experts if number is None else [bank.experts[number]]
-        for place, expert in enumerate(experts):
+        panels = binding.layout.panels or [binding.layout]
+        for panel, (place, expert) in itertools.product(panels, enumerate(experts)):
             scanned, each = bool(owners) and not table and expert < 0, rows // len(experts)
-            for run in binding.layout.rows(place * each, each):
+            for run in panel.rows(place * each, each):
                 where = run.file, run.offset, run.shape[0], run.shape[1], run.dtype
                 matrices.append(Matrix(name, *where, scanned, table, expert, run.packing))
         ranges.append(range(start, len(matrices)))

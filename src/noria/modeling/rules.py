@@ -12,6 +12,9 @@ import torch
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    Transpose,
     WeightConverter,
     WeightRenaming,
     build_glob_alternation,
@@ -71,6 +74,7 @@ def follow_rules(
     rules = get_model_conversion_mapping(model)
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    converters += _stacking_rules(model, converters)
     by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
     prefix = model.base_model_prefix
     keys: dict[str, str] = {}
@@ -95,6 +99,23 @@ def follow_rules(
         if "language_model." in key:
             follow(key, key.replace("language_model.", "", 1))
     return keys, list(conversions.values())
+
+
+def _stacking_rules(model: PreTrainedModel, known: list[WeightConverter]) -> list[WeightConverter]:
+    """Quantisers store experts one by one, even where the plain checkpoint has them packed."""
+    experts = next((m for m in model.modules() if "gate_up_proj" in m._parameters), None)
+    has_rule = any(isinstance(step, MergeModulelist) for rule in known for step in rule.operations)
+    if experts is None or has_rule or not getattr(experts, "is_concatenated", True):
+        return []
+    is_transposed = getattr(experts, "is_transposed", type(experts).__name__ == "Llama4TextExperts")
+    turn = [Transpose(1, 2)] * is_transposed
+    gate, up, down = (f"experts.*.{part}_proj.weight" for part in ("gate", "up", "down"))
+    return [
+        WeightConverter(
+            [gate, up], "experts.gate_up_proj", [MergeModulelist(0), Concatenate(1), *turn]
+        ),
+        WeightConverter(down, "experts.down_proj", [MergeModulelist(0), *turn]),
+    ]
 
 
 def kept_in_fp32(model: PreTrainedModel, dtype: torch.dtype) -> Callable[[str], bool]:

@@ -206,6 +206,23 @@ class Runtime:
             with self._using(stack, "a product with", 6 * tokens * (operand.rows + operand.cols)):
                 return multiply(x, parts, operand, bias)
 
+    def multiply_panels(
+        self,
+        x: torch.Tensor,
+        panels: Sequence[Stack],
+        first_row: int,
+        operand: Operand,
+        bias: torch.Tensor | None,
+    ) -> torch.Tensor:
+        """A product for each of the stacks that lie side by side."""
+        results, widths = [], [panel.cols for panel in panels]
+        inputs = [x] * len(panels) if operand.summed else x.float().split(widths, -1)
+        for panel, own in zip(panels, inputs, strict=True):
+            each = Operand(operand.rows, panel.cols, panel.dtype, operand.summed, panel.encoding)
+            results.append(self.multiply(own, panel, panel.parts(first_row, each.rows), each, None))
+        sums = torch.cat(results, -1) if operand.summed else functools.reduce(torch.add, results)
+        return finish_sums(sums, bias, x.dtype)
+
     def _multiply_mixed(
         self,
         stack: Stack,

@@ -32,6 +32,15 @@ class Stack:
         self._stored = stored
         self._starts = [0, *itertools.accumulate(matrix.rows for matrix in stored)]
         self.rows = self._starts[-1]
+        self.panels: tuple[Stack, ...] = ()
+
+    def side_by_side(self, tiling: Tiling, count: int) -> "Stack":
+        """As that many stacks of equal height, whose rows make one row together."""
+        height = self.rows // count
+        edges = [self.matrices.start + self._starts.index(n * height) for n in range(count + 1)]
+        self.panels = tuple(Stack(self.name, tiling, range(*e)) for e in itertools.pairwise(edges))
+        self.rows, self.cols = height, sum(panel.cols for panel in self.panels)
+        return self
 
     def locate(self, row: int) -> tuple[int, int]:
         """The matrix that has a row, and the row's number there."""

@@ -42,6 +42,11 @@ def tokenizer_bytes(blueprint: Blueprint) -> int:
     return min(700 * blueprint.shape.vocabulary, 60 * largest)
 
 
-def _gguf_tokens(blueprint: Blueprint) -> int:
-    tokens = blueprint.gguf_metadata.get("tokenizer.ggml.tokens")
+def tokenizer_peak_bytes(blueprint: Blueprint) -> int:
+    """While it loads. GGUF's merges pass through Python's objects."""
+    return 2 * tokenizer_bytes(blueprint) + 300 * _gguf_tokens(blueprint, "merges")
+
+
+def _gguf_tokens(blueprint: Blueprint, kind: str = "tokens") -> int:
+    tokens = blueprint.gguf_metadata.get(f"tokenizer.ggml.{kind}")
     return len(tokens) if isinstance(tokens, range) else 0

@@ -126,7 +126,10 @@ def _whole(weight: StreamedWeight, operator: str) -> Tensor:
     # Room for the operator's result, which may be fp32, and for a change of dtype before it.
     room = like.numel() * (4 + like.itemsize * (like.dtype != weight.stack.dtype))
     room += (stop - first) * cols * weight.stack.dtype.itemsize * (order is not None)
-    rows = weight.runtime.copy(weight.stack, first, stop - first, operator, room)
+    panels = weight.stack.panels or [weight.stack]
+    room += 8 * like.numel() * (len(panels) > 1)
+    copies = [weight.runtime.copy(each, first, stop - first, operator, room) for each in panels]
+    rows = torch.cat(copies, dim=1) if len(copies) > 1 else copies[0]
     if order is not None:
         rows = rows.view(-1, group, cols)[:, order].contiguous()
     return rows.as_strided(like.shape, like.stride(), offset - first * cols).to(like.dtype)
@@ -156,6 +159,9 @@ def _product(
         return NotImplemented
     if not x.numel():  # as for an expert that no token was routed to
         return x.new_empty(*x.shape[:-1], width)
+    if weight.stack.panels:
+        first = rows.first + max(0, index) * rows.step
+        return runtime.multiply_panels(x, weight.stack.panels, first, operand, bias)
     parts = weight.parts or weight.stack.parts(rows.first + index * rows.step, operand.rows)
     if (order := weight.stack.order) is None:
         return runtime.multiply(x, weight.stack, parts, operand, bias)
@@ -262,6 +268,8 @@ def _addmm(bias: Any, left: Any, right: Any, *, beta: Any = 1, alpha: Any = 1) -
 def _lookup(weight: Any, indices: Any, *_: Any, wraps: bool = False) -> Any:
     operand = weight.rows and weight.rows.for_linear if type(weight) is StreamedWeight else None
     if not operand or operand.summed or getattr(indices, "dtype", 0) not in (torch.long, torch.int):
+        return NotImplemented
+    if weight.stack.panels:
         return NotImplemented
     if numbers := indices.flatten().tolist():
         low, high = min(numbers), max(numbers)
