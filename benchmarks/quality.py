@@ -48,7 +48,8 @@ def main(work: Path, rounds: int) -> None:
         if target == "lossless":
             pairs = ((w, plain.get_parameter(name)) for name, w in model.named_parameters())
             print(f"The lossless weights are identical: {all(torch.equal(*p) for p in pairs)}.\n")
-        rows.append(row(target, size_of(folder), predict(model)))
+        else:
+            rows.append(row(target, size_of(folder), predict(model)))
         noria.close(model)
 
     nbytes = size_of(source)

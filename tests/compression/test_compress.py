@@ -130,7 +130,7 @@ def test_a_lossy_copy_runs_as_what_ggml_decodes_from_it(tmp_path, family, target
     assert_equal_to_plain(tmp_path / "small", source)
 
 
-@pytest.mark.parametrize("name", ["Q4_K", "IQ4_NL", "Q8_0"])
+@pytest.mark.parametrize("name", ["Q4_K", "Q5_K", "IQ4_NL", "Q8_0"])
 def test_rounding_beats_nf4_and_survives_awkward_rows(name):
     def restored(values):
         data = quantise(values, name).numpy()
@@ -145,6 +145,16 @@ def test_rounding_beats_nf4_and_survives_awkward_rows(name):
         [0 * ones, ones, -ones, spike, 1e6 * spike, 1e-30 * ones, 1 + torch.rand(256)]
     )
     assert ((restored(awkward) - awkward).abs() <= 0.1 * awkward.abs().amax(1, True) + 1e-7).all()
+
+
+def test_spare_room_goes_to_the_matrices_that_need_it_most(tmp_path):
+    source = write_checkpoint(
+        tmp_path / "source", **BF16 | {"intermediate_size": 1024, "vocab_size": 64}
+    )
+    result = compress(source, tmp_path / "small", "4bit")
+    layer = noria.load(tmp_path / "small").model.layers[0]
+    kinds = [m.weight.stack.encoding.name for m in (layer.mlp.down_proj, layer.mlp.up_proj)]
+    assert kinds == ["Q5_K", "Q4_K"] and result.bytes < 0.34 * result.source_bytes
 
 
 def test_the_folder_is_whole_in_itself_and_has_checksums(source, tmp_path):

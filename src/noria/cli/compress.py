@@ -30,7 +30,7 @@ def compress(
         Target,
         typer.Option(
             help="lossless keeps every bit of bf16 in 75% of its size, 8bit takes 53% and 4bit "
-            "about 30%. original restores a lossless copy."
+            "about a third. original restores a lossless copy."
         ),
     ],
     as_json: shared.Json = False,

@@ -9,8 +9,8 @@ from noria.encodings.packed import look_up
 
 LARGEST = 2.0**20  # a block's fp16 scale reaches somewhat further
 
-# Steps from a group's lowest weight to its highest. With more than 15, the ends are clipped.
-_STEPS = (14.4, 14.8, 15.2, 15.6, 16.0)
+# Steps from a group's lowest weight to its highest, beyond those that its codes have.
+_MORE_STEPS = (-0.6, -0.2, 0.2, 0.6, 1.0)
 # What a block's largest weight becomes. The table is lopsided, so both of its ends are tried.
 _PEAKS = (-133.0, -127.0, -121.0, 113.0, 119.0)
 _NEAREST = tuple(
@@ -23,8 +23,12 @@ def quantise(values: Tensor, name: str) -> Tensor:
     """Rows of bytes. The values are finite, and within LARGEST."""
     weights = GGML_BLOCKS[name][0]
     padded = torch.nn.functional.pad(values.float(), (0, -values.shape[1] % weights))
-    encoder = {"Q8_0": _q8_0, "Q4_K": _q4_k, "IQ4_NL": _iq4_nl}[name]
-    return torch.cat(encoder(padded.view(-1, 32)), dim=1).view(len(values), -1)
+    groups = padded.view(-1, 32)
+    if name.endswith("_K"):
+        parts = _k_type(groups, top=15 if name == "Q4_K" else 31)
+    else:
+        parts = _q8_0(groups) if name == "Q8_0" else _iq4_nl(groups)
+    return torch.cat(parts, dim=1).view(len(values), -1)
 
 
 def _inverse(values: Tensor) -> Tensor:
@@ -67,16 +71,16 @@ def _iq4_nl(x: Tensor) -> list[Tensor]:
     return [scale.view(torch.uint8), _nibbles(nearest(_inverse(scale.float())), 16)]
 
 
-def _fit_lines(x: Tensor) -> tuple[Tensor, Tensor]:
+def _fit_lines(x: Tensor, top: int) -> tuple[Tensor, Tensor]:
     """For each group the scale and the low of `code * scale - low`, neither of them negative."""
     bottom = x.amin(1, keepdim=True).clamp_(max=0)
     extent, weight = x.amax(1, keepdim=True).clamp_(min=0) - bottom, _importance(x)
     weight *= _inverse(_total(weight))
     mean, unit = _total(weight * x), (x - bottom).mul_(_inverse(extent)).sub_(0.5)
     deviation = (x - mean).mul_(weight)
-    scale, low, gain = extent / 15, -bottom, torch.zeros_like(extent)
-    for steps in _STEPS:  # least squares, given the codes that each rounds to
-        codes = (unit * steps).add_(7.5).round_().clamp_(0, 15)
+    scale, low, gain = extent / top, -bottom, torch.zeros_like(extent)
+    for more in _MORE_STEPS:  # least squares, given the codes that each rounds to
+        codes = (unit * (top + more)).add_(top / 2).round_().clamp_(0, top)
         overlap, weighted = _total(deviation * codes), weight * codes
         centre = _total(weighted)
         spread = _total(weighted.mul_(codes)) - centre**2
@@ -87,17 +91,19 @@ def _fit_lines(x: Tensor) -> tuple[Tensor, Tensor]:
     return scale, low
 
 
-def _q4_k(x: Tensor) -> list[Tensor]:
-    both = torch.stack([each.view(-1, 8) for each in _fit_lines(x)], dim=1)
+def _k_type(x: Tensor, top: int) -> list[Tensor]:
+    both = torch.stack([each.view(-1, 8) for each in _fit_lines(x, top)], dim=1)
     units = (both.amax(2, keepdim=True) / 63).half()
     counts = (both * _inverse(units.float())).round_().clamp_(0, 63)
     scale, low = (each.reshape(-1, 1) for each in (counts * units).unbind(1))
-    codes = (x + low).mul_(_inverse(scale)).round_().clamp_(0, 15)
+    codes = (x + low).mul_(_inverse(scale)).round_().clamp_(0, top).to(torch.uint8)
 
+    fifth_bits = codes.view(-1, 8, 32) >> 4 << torch.arange(8, dtype=torch.uint8)[:, None]
     first, last = counts.to(torch.uint8).split(4, dim=2)
     return [
         units.view(-1, 2).view(torch.uint8),
         (first | last >> 4 << 6).flatten(1),
         last[:, 0] & 15 | last[:, 1] << 4,
-        _nibbles(codes, 32).view(-1, 128),
+        *([fifth_bits.sum(1, dtype=torch.uint8)] if top > 15 else []),
+        _nibbles(codes & 15, 32).view(-1, 128),
     ]

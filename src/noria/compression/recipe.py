@@ -12,6 +12,14 @@ _SENSITIVE = re.compile(
     r"router|(^|\.)(gate|wg|wpe|shared_expert_gate|dt_proj|x_proj|b_proj|in_proj_(a|b|ba))\."
     r"|indexer|pos(ition)?s?_?emb|embed_positions|norm|bias"
 )
+# In "4bit" these get a fifth bit, kind by kind, for as long as the whole stays near a third of bf16.
+_FINER = (
+    r"\.v_proj\.",
+    r"down_proj|\.(w2|fc2|c_proj|dense_4h_to_h)\.",
+    r"\.(o|out)_proj\.",
+    r"\.k_proj\.",
+)
+_MOST_BYTES_PER_WEIGHT = 2 * 0.337
 
 
 def choose_encodings(blueprint: Blueprint, target: str) -> dict[StoredTensor, Encoding]:
@@ -42,6 +50,29 @@ def choose_encodings(blueprint: Blueprint, target: str) -> dict[StoredTensor, En
             name = "Q8_0" if is_fine else "IQ4_NL" if cols % 256 else "Q4_K"
             if pays(stored, encoding := ggml_encoding(name, cols)):
                 chosen[stored] = encoding
+    return _refined(blueprint, chosen) if target == "4bit" else chosen
+
+
+def _refined(
+    blueprint: Blueprint, chosen: dict[StoredTensor, Encoding]
+) -> dict[StoredTensor, Encoding]:
+    def nbytes(encodings: dict[StoredTensor, Encoding]) -> int:
+        return sum(
+            e.nbytes(0, t.numel // e.cols) if (e := encodings.get(t)) else 2 * t.numel
+            for t in tensors
+        )
+
+    tensors = blueprint.stored
+    for kind in _FINER:
+        finer = chosen | {
+            stored: ggml_encoding("Q5_K", stored.shape[-1])
+            for binding, _ in blueprint.streamed
+            if re.search(kind, binding.names[-1])
+            for stored in binding.stored
+            if stored in chosen and chosen[stored].name == "Q4_K"
+        }
+        if nbytes(finer) <= _MOST_BYTES_PER_WEIGHT * sum(tensor.numel for tensor in tensors):
+            chosen = finer
     return chosen
 
 

@@ -16,7 +16,7 @@ from noria.errors import NoriaError
 METHOD, VERSION = "noria", 1
 NOTES_KEY = "noria"  # in a file's __metadata__
 JOURNAL = "noria-progress.json"  # in a folder that is still being written
-LOSSY = ("Q8_0", "Q4_K", "IQ4_NL")
+LOSSY = ("Q8_0", "Q4_K", "Q5_K", "IQ4_NL")
 
 
 def settings_for(target: str) -> dict[str, Any]:

@@ -168,7 +168,7 @@ def _product(
     if operand.summed:
         return runtime.multiply(x[..., order.argsort()], weight.stack, parts, operand, bias)
     bias = None if bias is None else bias[order.argsort()]
-    return runtime.multiply(x, weight.stack, parts, operand, bias)[..., order]
+    return runtime.multiply(x, weight.stack, parts, operand, bias).index_select(-1, order)
 
 
 def product_with_one(x: Tensor, weights: Tensor, biases: Any, index: int, linear: bool) -> Tensor:

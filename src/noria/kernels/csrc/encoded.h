@@ -6,7 +6,7 @@
     DO(LOSSLESS) DO(Q4_0) DO(Q4_1) DO(Q5_0) DO(Q5_1) DO(Q8_0) DO(IQ4_NL) DO(GGML_MXFP4) DO(Q2_K) DO(Q3_K) \
     DO(Q4_K) DO(Q5_K) DO(Q6_K) DO(IQ4_XS) DO(FP8) DO(INT8) DO(MXFP4) DO(INT4) DO(BNB4) DO(GPTQ) DO(AWQ)
 
-enum { FUSED_ROWS = LANES == 16 ? 2 : 1, FUSED_SUMS = LANES == 16 ? 2 : 4 };
+enum { FUSED_ROWS = LANES == 16 ? 4 : 1, FUSED_SUMS = LANES == 16 ? 2 : 4 };
 
 #if NORIA_X86
 #include "in_integers.h"

@@ -44,9 +44,14 @@ TARGET static void round_x(Job *job) {
     }
 }
 
-/* The fields of `width` bits at `from` in each byte, moved to `to`. */
-TARGET INLINE ivec field(ivec bytes, ivec from, int width, int to) {
-    return i_and(i_shl(i_shr_each(bytes, from), to), i_splat(((1 << width) - 1) * 0x01010101 << to));
+/* Compilers keep a shift by nothing. */
+TARGET INLINE ivec nibbles(ivec bytes, int from, int32_t mask) {
+    return i_and(from ? i_shr(bytes, from) : bytes, i_splat(mask));
+}
+
+/* The fields of `width` bits at `from` in each byte, as the bits above a nibble. */
+TARGET INLINE ivec high_bits(ivec bytes, ivec from, int width) {
+    return i_and(i_shl(i_shr_each(bytes, from), 4), i_splat(((1 << width) - 1) * 0x10101010));
 }
 
 /* `first` for the first 32 bytes of a vector, and `second` for any more. */
@@ -67,18 +72,21 @@ TARGET INLINE vec block_times_x(const uint8_t *b, const Integers *x, vec sum, ve
     }
     UNROLL for (int at = 0; at < 256; at += BYTES) {
         const int j = place_of(at / 32, type); /* the order is its own inverse */
-        ivec codes, groups;
-        if (type == Q6_K) {
-            codes = field(i_load(b + j / 4 * 64 + j % 2 * 32), i_splat(j % 4 / 2 * 4), 4, 0);
-            codes = i_or(codes, field(i_load_32(b + 128 + j / 4 * 32), by_half(j % 4 * 2, j % 4 * 2 + 2), 2, 4));
-            groups = i_add(i_load(QUARTERS), i_splat(2 * j));
+        const ivec groups = type == Q6_K ? i_add(i_load(QUARTERS), i_splat(2 * j)) : by_half(j, j + 2);
+        ivec even, odd;
+        if (type == Q4_K) {
+            const ivec bytes = i_load(b + 16 + j / 2 * 32);
+            even = nibbles(bytes, j % 2 * 4, 0x000f000f), odd = nibbles(bytes, 8 + j % 2 * 4, 0x000f000f);
         } else {
-            codes = field(i_load(b + (type == Q5_K ? 48 : 16) + j / 2 * 32), i_splat(j % 2 * 4), 4, 0);
-            if (type == Q5_K) codes = i_or(codes, field(i_load_32(b + 16), by_half(j, j + 2), 1, 4));
-            groups = by_half(j, j + 2);
+            const ivec codes = type == Q5_K
+                ? i_or(nibbles(i_load(b + 48 + j / 2 * 32), j % 2 * 4, 0x0f0f0f0f),
+                       high_bits(i_load_32(b + 16), by_half(j, j + 2), 1))
+                : i_or(nibbles(i_load(b + j / 4 * 64 + j % 2 * 32), j % 4 / 2 * 4, 0x0f0f0f0f),
+                       high_bits(i_load_32(b + 128 + j / 4 * 32), by_half(j % 4 * 2, j % 4 * 2 + 2), 2));
+            even = i_and(codes, i_splat(0x00ff00ff)), odd = i_odd_bytes(codes);
         }
-        ivec even = i_multiply_pairs(i_and(codes, i_splat(0x00ff00ff)), i_load(x->even + at / 2));
-        ivec odd = i_multiply_pairs(i_odd_bytes(codes), i_load(x->odd + at / 2));
+        even = i_multiply_pairs(even, i_load(x->even + at / 2));
+        odd = i_multiply_pairs(odd, i_load(x->odd + at / 2));
         vec factor = v_permute(factors.part[type == Q6_K ? 2 * j / LANES : 0], groups);
         sum = v_fma(v_from_ints(i_add(even, odd)), factor, sum);
     }

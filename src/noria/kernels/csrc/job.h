@@ -36,7 +36,7 @@
 
 enum {
     LINE = 64,          /* bytes in a cache line */
-    FETCH_AHEAD = 2048, /* bytes of an encoded row */
+    FETCH_AHEAD = 1024, /* bytes of an encoded row */
     DOT_ROWS = 4,       /* stored rows that the few-token kernels take together */
     AXPY_OUTPUTS = 2048,
     DOT_OUTPUTS = 128,  /* with few tokens, a thread takes at most this many outputs at a time */
