@@ -7,6 +7,8 @@ from pathlib import Path
 from benchmarks import (
     ablation,
     architectures,
+    classify,
+    crowd,
     curve,
     experts,
     fits,
@@ -16,6 +18,7 @@ from benchmarks import (
     kernels,
     kimi,
     least,
+    long,
     machine,
     moe,
     peak,
@@ -26,7 +29,7 @@ from benchmarks import (
 
 MODULES = (
     reference, fits, least, peak, ablation, curve, experts, moe, gguf_file, formats, quality,
-    kernels, kimi, simulated, gpu, architectures,
+    kernels, kimi, classify, crowd, long, simulated, gpu, architectures,
 )  # fmt: skip
 TABLES = {module.__name__.split(".")[1]: module for module in MODULES}
 

@@ -22,6 +22,11 @@ It saves a tiny random checkpoint of each type in shards, and streams most of it
 its fp32 logits are within 0.0001 of transformers' for a prompt and four decode steps, its greedy
 answer is the same, and in bf16 it errs at most twice as much as transformers. "No reference" means
 that the tiny model does not run on text in transformers itself, so nothing could be compared.
+
+The same tolerance holds for ragged rows that are generated and scored together, each against a run
+of its own, and for a prompt that is taken in parts. ᵖ marks the types whose rows are
+[packed](batch.md#how-rows-share-a-pass), and ˢ those whose KV cache can be
+[spilled](memory.md#long-contexts), and is in this check.
 """
 
 
@@ -50,7 +55,8 @@ def main(work: Path, rounds: int) -> None:
         table(header, counts)
         for title, results in groups.items():
             equal = [name for name, result in results.items() if result.outcome is Outcome.EQUAL]
-            listing = f"Equal: {', '.join(f'`{name}`' for name in equal)}."
+            marked = (f"`{n}`{'ᵖ' * results[n].packs}{'ˢ' * results[n].spills}" for n in equal)
+            listing = f"Equal: {', '.join(marked)}."
             print(f"## {title}\n\n{textwrap.fill(listing, 100, break_on_hyphens=False)}\n")
             if rows := _remarks(results):
                 table(["Types", "Outcome", "Why"], rows)

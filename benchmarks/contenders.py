@@ -11,8 +11,10 @@ from typing import Any
 
 import psutil
 
+THREADS = psutil.cpu_count(logical=False)
 
-def _output(command: list[object], stdin: str = "") -> str:
+
+def output_of(command: list[object], stdin: str = "") -> str:
     done = subprocess.run([*map(str, command)], input=stdin, capture_output=True, text=True)
     if done.returncode:
         raise SystemExit(f"{command} failed with {done.returncode}:\n{done.stderr[-3000:]}")
@@ -21,15 +23,15 @@ def _output(command: list[object], stdin: str = "") -> str:
 
 def worker(contender: str, model: Path, **job: object) -> dict[str, float]:
     # Only the model's files are meant to be cold, and the last contender may have evicted these.
-    _output([sys.executable, "-c", "from transformers import AutoTokenizer, LlamaForCausalLM"])
+    output_of([sys.executable, "-c", "from transformers import AutoTokenizer, LlamaForCausalLM"])
     job |= {"contender": contender, "model": model, "started": time.time()}
-    output = _output([sys.executable, "-m", "benchmarks.worker", json.dumps(job, default=str)])
+    output = output_of([sys.executable, "-m", "benchmarks.worker", json.dumps(job, default=str)])
     return json.loads(output.splitlines()[-1])
 
 
 def noria(*arguments: object, stdin: str = "", device: str | None = "cpu") -> dict[str, Any]:
     options = ["--device", device, "--json"] if device else ["--json"]
-    return json.loads(_output([sys.executable, "-m", "noria", *arguments, *options], stdin))
+    return json.loads(output_of([sys.executable, "-m", "noria", *arguments, *options], stdin))
 
 
 def llama_builds() -> dict[str, str]:
@@ -47,10 +49,9 @@ def llama_bench(
     program: str, model: Path, prompt: int, tokens: int, warm_up: bool = False, options: tuple = ()
 ) -> list[float]:
     """Seconds for the prompt, if there is one, then for all the tokens, if there are any."""
-    threads = psutil.cpu_count(logical=False)
-    command = [program, "-m", model, "-p", prompt, "-n", tokens, "-t", threads, *options]
+    command = [program, "-m", model, "-p", prompt, "-n", tokens, "-t", THREADS, *options]
     command += ["-r", 1, "-o", "json", *([] if warm_up else ["--no-warmup"])]
-    return [test["avg_ns"] / 1e9 for test in json.loads(_output(command))]
+    return [test["avg_ns"] / 1e9 for test in json.loads(output_of(command))]
 
 
 def llama_cpp(program: str, model: Path, prompt: int, tokens: int) -> dict[str, float]:

@@ -5,6 +5,7 @@ import math
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import numpy as np
 from huggingface_hub import snapshot_download
@@ -15,6 +16,7 @@ TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_ma
 # Layers, hidden size, feed-forward size, heads, KV heads, vocabulary: from the models' configs.
 SHAPES = {
     "8b": (32, 4096, 14336, 32, 8, 128256),
+    "8b-4": (4, 4096, 14336, 32, 8, 128256),
     "70b": (80, 8192, 28672, 64, 8, 128256),
     "405b": (126, 16384, 53248, 128, 8, 128256),
     "1.7b": (24, 2048, 8192, 32, 32, 49152),
@@ -107,7 +109,7 @@ def write_llama(folder: Path, size: str, sparse: bool) -> None:
         "architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "bfloat16",
         "num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": wide,
         "num_attention_heads": heads, "num_key_value_heads": kv_heads, "vocab_size": vocabulary,
-        "max_position_embeddings": 8192, "tie_word_embeddings": size in TIED,
+        "max_position_embeddings": 16384, "tie_word_embeddings": size in TIED,
     }  # fmt: skip
     write_shards(folder, config, {name: shape for name, _, shape in tensors(size)}, sparse)
 
@@ -200,5 +202,9 @@ def text_of(folder: Path, tokens: int) -> str:
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    text = " ".join((Path(__file__).parent.parent / "LICENSE").read_text().split() * 3)
-    return tokenizer.decode(tokenizer.encode(text).ids[:tokens])
+    return tokenizer.decode(tokenizer.encode(prose()).ids[:tokens])
+
+
+def prose() -> str:
+    """Python's language reference, which comes with it."""
+    return " ".join("\n".join(topics[name] for name in sorted(topics)).split())

@@ -1,7 +1,6 @@
 """What each of Noria's formats does to SmolLM2-1.7B's predictions, beside bitsandbytes' NF4."""
 
 from pathlib import Path
-from pydoc_data.topics import topics
 
 from benchmarks import models
 from benchmarks.formats import compressed, size_of
@@ -19,8 +18,7 @@ def main(work: Path, rounds: int) -> None:
 
     source = models.smol_folder()
     folders = {t: compressed(work, source, "smol", t) for t in ("lossless", "8bit", "4bit")}
-    text = " ".join("\n".join(topics[name] for name in sorted(topics)).split())
-    ids = torch.tensor(AutoTokenizer.from_pretrained(source)(text).input_ids)
+    ids = torch.tensor(AutoTokenizer.from_pretrained(source)(models.prose()).input_ids)
     windows = ids.unfold(0, TOKENS, (len(ids) - TOKENS) // (WINDOWS - 1))
 
     def predict(model: torch.nn.Module) -> torch.Tensor:

@@ -55,10 +55,37 @@ def proc(file, field):
     return int(Path("/proc/self", file).read_text().split(f"\n{field}:")[1].split()[0])
 
 
+def many_rows(model, rows, prompt, tokens):
+    """Decoding is timed from when every row has its first token."""
+    import torch
+
+    from noria.generation.engine import Engine
+    from noria.generation.request import Request
+
+    prompts = torch.randint(40000, (rows, prompt), generator=torch.Generator().manual_seed(0))
+    times = [[] for _ in prompts]
+    requests = [
+        Request(
+            ids,
+            tokens,
+            0,
+            stop_at_eos=False,
+            on_token=lambda _, own=own: own.append(time.perf_counter()),
+        )
+        for ids, own in zip(prompts.tolist(), times, strict=True)
+    ]
+    assert not any(result.error for step in Engine(model).run(requests) for result in step)
+    start, end = max(own[0] for own in times), max(own[-1] for own in times)
+    decoded = sum(moment > start for own in times for moment in own)
+    return {"decode_rate": decoded / (end - start), "peak_bytes": 1024 * proc("status", "VmHWM")}
+
+
 def main(job):
     model = globals()[f"load_{job['contender']}"](job)
     if job.get("load_only"):
         return {}
+    if "rows" in job:
+        return many_rows(model, *job["rows"])
     import torch
 
     tokens = torch.randint(40000, (1, 1024), generator=torch.Generator().manual_seed(0))

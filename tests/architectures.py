@@ -3,15 +3,24 @@
 import contextlib
 import enum
 import functools
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, field
+from unittest import mock
 
 import torch
 
 import noria
 from noria.errors import BudgetError, first_line
 from noria.generation.answer import answer
+from noria.generation.engine import Engine
+from noria.generation.request import Request
+from noria.generation.sampling import Sampler
 from noria.modeling.loader import runtime_of
+from noria.modeling.long import LongCall
+from noria.modeling.spill import can_spill
 from noria.planning.budget import Budget, least_room
+from noria.planning.context import Blocking
+from noria.streaming.spill_file import SpillFile
 from tests.checkpoints import memory_for
 from tests.tiny_configs import PLAIN_TOKENS, WINDOW, auto_class, tiny_config, tiny_model
 
@@ -35,6 +44,8 @@ class Outcome(enum.StrEnum):
 class Result:
     outcome: Outcome
     reason: str = ""  # or a note, if it is equal
+    packs: bool = field(default=False, compare=False)  # its rows share passes without padding
+    spills: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -70,11 +81,14 @@ def check(model_type, folder, with_image=False):
             _compare_in_a_tight_budget(folder, prompt(0), expected),
             _compare_in_bf16(model_type, folder, prompt, reference),
         ]
+        with streaming(folder, "1GiB") as model:
+            packs = not with_image and compare_rows(model, reference)
+            spills = not with_image and _compare_spilled(model, prompt(0), expected)
     except Mismatch as error:
         return Result(Outcome.WRONG, str(error))
     except Exception as error:
         return _refusal(model_type, folder) or Result(Outcome.ERROR, _gist(error, folder))
-    return Result(Outcome.EQUAL, " ".join(filter(None, notes)))
+    return Result(Outcome.EQUAL, " ".join(filter(None, notes)), packs, spills)
 
 
 def _refusal(model_type, folder):
@@ -109,11 +123,7 @@ def _compare_in_a_tight_budget(folder, inputs, expected):
 
 def _compare_exactly(folder, memory, inputs, expected):
     with streaming(folder, memory) as model:
-        ours = run(model, inputs, expected.tokens)
-        for part in ("prefill", "decode"):
-            error = (getattr(ours, part) - getattr(expected, part)).abs().max()
-            if not error <= TOLERANCE:
-                raise Mismatch(f"The {part} logits differ by {error:.1e}")
+        _compare_logits(run(model, inputs, expected.tokens), expected)
 
         prompt, totals = inputs["input_ids"][0].tolist(), []
         result = answer(
@@ -130,6 +140,83 @@ def _compare_exactly(folder, memory, inputs, expected):
         # The first step may only be reading back what the prompt evicted.
         if totals[-1] == totals[1]:
             raise AssertionError("Nothing was read while decoding")
+
+
+def _compare_logits(ours, expected, how=""):
+    for part in ("prefill", "decode"):
+        error = (getattr(ours, part) - getattr(expected, part)).abs().max()
+        if not error <= TOLERANCE:
+            raise Mismatch(f"The {part} logits differ by {error:.1e}{how}")
+
+
+@torch.no_grad()
+def compare_rows(model, reference):
+    """Ragged rows with a shared beginning, each against a run of its own. Tells if they packed."""
+    start, rests = text_prompt(1)["input_ids"][0].tolist(), text_prompt(2)["input_ids"][0].tolist()
+    prompts = [start + rests[:4], start + rests[4:6], start + rests[6:8], rests[:3]]
+    labels = [rests[:1], rests[1:4], rests[1:3] + rests[:1], rests[5:7]]
+    requests = [Request(p, 2 + n, 0, stop_at_eos=False) for n, p in enumerate(prompts)]
+    requests += [Request(p, continuations=labels) for p in prompts[:2]]
+    seen, take, engine = defaultdict(list), Sampler.take, Engine(model)
+
+    def note(sampler, logits):
+        seen[sampler.request].append(_unmasked(logits))
+        return take(sampler, logits)
+
+    with mock.patch.object(Sampler, "take", note):
+        results = [result for step in engine.run(requests) for result in step]
+    assert len(results) == len(requests)
+    for result in results:
+        if result.error:
+            raise result.error
+        prompt, errors = result.request.prompt, []
+        for label, score in zip(
+            result.request.continuations, result.log_probabilities, strict=True
+        ):
+            logits = reference(torch.tensor([prompt + label[:-1]])).logits[0, -len(label) :]
+            errors.append(logits.log_softmax(-1)[range(len(label)), label].sum() - score)
+        if tokens := result.token_ids:
+            alone = run(reference, {"input_ids": torch.tensor([prompt])}, (tokens * 3)[:NEW_TOKENS])
+            wanted = torch.cat([alone.prefill[-1:], alone.decode])[: len(tokens)]
+            errors.append((torch.stack(seen[result.request]) - wanted).abs().max())
+        if not (error := max(map(abs, errors))) <= TOLERANCE:
+            kind = "generated" if tokens else "scored"
+            raise Mismatch(f"A row that is {kind} beside others differs by {error:.1e}")
+    return engine._packs
+
+
+@contextlib.contextmanager
+def always_long(step, spills):
+    """Takes every call in parts of `step` tokens, and keeps no whole block of its KV in memory."""
+
+    def plan(call):
+        may_spill = call._runtime.handles.are_supported and can_spill(call._cache)
+        return step, spills and may_spill
+
+    with (
+        mock.patch("noria.modeling.passes.is_long", return_value=True),
+        mock.patch("noria.modeling.long.blocking", return_value=Blocking(3, 4096, 0)),
+        mock.patch("noria.modeling.long.ring_room", return_value=2**60),
+        mock.patch.object(LongCall, "plan", plan),
+    ):
+        yield
+
+
+def _compare_spilled(model, inputs, expected):
+    """Tells whether it could be spilled. If not, it is still taken in parts."""
+    runtime = runtime_of(model)
+    with (
+        always_long(WINDOW - 1, spills=True),
+        mock.patch.object(SpillFile, "write", autospec=True, side_effect=SpillFile.write) as write,
+    ):
+        try:
+            ours = run(model, inputs, expected.tokens)
+        except BudgetError:
+            assert not runtime.handles.are_supported
+            write.reset_mock()
+            ours = run(model, inputs, expected.tokens)
+    _compare_logits(ours, expected, ", in parts")
+    return write.called
 
 
 def _compare_in_bf16(model_type, folder, prompt, reference):
@@ -172,7 +259,7 @@ def _in_memory(model_type, folder, dtype):
 class _AlwaysStreaming(Budget):
     """The room that a short pass leaves unused could hold all of a tiny model."""
 
-    def place(self, needs, purpose):
+    def place(self, needs, purpose, host_kv=0):
         weights = int(RESIDENT_SHARE * (self.tiling.scanned_span + self.tiling.routed_bytes))
         claimed = self.total - self.fixed - max(weights, least_room(self.tiling))
         return super().place(max(needs, claimed), purpose)

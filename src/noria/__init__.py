@@ -6,9 +6,19 @@ from typing import TYPE_CHECKING
 from noria.errors import NoriaError
 
 if TYPE_CHECKING:
-    from noria.api import Plan, Stats, close, load, plan, stats
+    from noria.api import BatchReport, Plan, Stats, close, load, plan, run_batch, stats
 
-__all__ = ["NoriaError", "Plan", "Stats", "close", "load", "plan", "stats"]
+__all__ = [
+    "BatchReport",
+    "NoriaError",
+    "Plan",
+    "Stats",
+    "close",
+    "load",
+    "plan",
+    "run_batch",
+    "stats",
+]
 __version__ = "0.1.0"
 
 

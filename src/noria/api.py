@@ -1,10 +1,15 @@
 """The public functions."""
 
+import contextlib
 import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 
+from noria.batch.job import BatchReport, Job
+from noria.batch.settings import Settings, load_schema
 from noria.errors import NoriaError
 from noria.modeling.loader import load_model, runtime_of
 from noria.modeling.options import Options
@@ -12,7 +17,7 @@ from noria.modeling.planner import plan_model
 from noria.modeling.runtime import Stats
 from noria.planning.plan import Plan
 
-__all__ = ["Plan", "Stats", "close", "load", "plan", "stats"]
+__all__ = ["BatchReport", "Plan", "Stats", "close", "load", "plan", "run_batch", "stats"]
 
 
 def load(
@@ -71,6 +76,43 @@ def plan(
     """
     options = Options(memory, device, dtype, revision, token, trust_remote_code, device_memory)
     return plan_model(source, options, context, disk_rate)
+
+
+def run_batch(
+    model: PreTrainedModel,
+    input: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    prompt: str | None = None,
+    choices: Sequence[str] | None = None,
+    schema: Mapping[str, Any] | str | os.PathLike[str] | None = None,
+    system: str | None = None,
+    raw: bool = False,
+    limit: int | None = None,
+    max_tokens: int = 512,
+    temperature: float = 0.0,
+    seed: int = 0,
+    on_progress: Callable[[BatchReport], None] | None = None,
+) -> BatchReport:
+    """What `noria batch` does. The same call resumes a job that was stopped.
+
+    Args:
+        input: CSV, TSV, JSONL, JSON, Parquet, lines of text, or an OpenAI Batch file.
+        output: A .jsonl or .csv file. Its journal is kept beside it.
+        prompt: Text with `{column}` fields. The default is the column prompt or text.
+        choices: Labels to pick one of, with the probability of each.
+        schema: A JSON schema, or its file, for the answers to follow.
+        system: A system prompt.
+        raw: Skip the chat template.
+        limit: Do only the first rows. The report then estimates the time for the rest.
+        on_progress: Called after each pass.
+    """
+    runtime_of(model).check_usable()
+    settings = Settings(
+        prompt, choices, load_schema(schema), system, raw, max_tokens, temperature, seed
+    )
+    with contextlib.closing(Job(input, output, settings, limit)) as job:
+        return job.run(model, on_progress or (lambda _: None))
 
 
 def stats(model: torch.nn.Module) -> Stats:

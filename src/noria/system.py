@@ -2,14 +2,16 @@
 
 import contextlib
 import ctypes
+import errno
 import gc
 import io
 import mmap
 import os
 import platform
 import sys
+import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import psutil
@@ -139,6 +141,46 @@ else:
                 return int(status.split("VmHWM:")[1].split()[0]) * 1024
         unit = 1 if sys.platform == "darwin" else 1024
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+class ScratchFile:
+    """Has no name, or on Windows goes when it is closed. Offsets and buffers are aligned."""
+
+    def __init__(self, folder: Path) -> None:
+        self._file = tempfile.TemporaryFile(buffering=0, prefix="noria-", dir=folder)  # noqa: SIM115
+        self._lock = threading.Lock()
+        with contextlib.suppress(OSError):  # the page cache is then used, and can be reclaimed
+            if sys.platform == "linux":
+                fcntl.fcntl(self._file, fcntl.F_SETFL, os.O_DIRECT)
+            elif sys.platform == "darwin":
+                fcntl.fcntl(self._file, fcntl.F_NOCACHE, 1)
+
+    def write(self, data: memoryview, offset: int) -> None:
+        self._transfer(self._file.write, data, offset)
+
+    def read(self, target: memoryview, offset: int) -> None:
+        self._transfer(self._file.readinto, target, offset)
+
+    def _transfer(
+        self, move: Callable[[memoryview], int | None], data: memoryview, offset: int
+    ) -> None:
+        with self._lock:
+            self._file.seek(offset)
+            while data:
+                if not (count := move(data)):
+                    raise OSError(errno.EIO, "The file ended early")
+                data = data[count:]
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def is_in_ram(folder: Path) -> bool:
+    mounts = [
+        m for m in psutil.disk_partitions(all=True) if folder.resolve().is_relative_to(m.mountpoint)
+    ]
+    nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    return nearest is not None and nearest.fstype in ("tmpfs", "ramfs")
 
 
 def address_of(memory: mmap.mmap | bytearray) -> int:

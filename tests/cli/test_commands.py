@@ -221,3 +221,32 @@ def test_a_slow_pass_shows_the_time_left_and_ctrl_c_ends_it(medium, least, termi
     os.close(ours)
     assert process.returncode == 130 and b"Traceback" not in shown
     assert (b"\x1b" in shown) == terminal
+
+
+def test_batch_tries_a_few_rows_and_then_goes_on(llama, tmp_path):
+    (tmp_path / "in.csv").write_text(
+        "Title\nId;Text\n" + "".join(f"{n};row {n}\n" for n in range(9))
+    )
+    arguments = (
+        "batch",
+        llama,
+        tmp_path / "in.csv",
+        "-o",
+        tmp_path / "out.jsonl",
+        "--prompt",
+        "{text}",
+    )
+    arguments += "--choices", 'yes, "no, never"', "--memory", "600MiB"
+    out, err = noria(*arguments, "--limit", 3)
+    assert "3 of 9 rows" in out and "whole job would take" in out and "0 of 9 rows" in err
+    report = json.loads(noria(*arguments, "--json")[0])
+    assert (report["done"], report["computed"]) == (9, 6) and report["peak_memory"] < 600 * 2**20
+    last = json.loads((tmp_path / "out.jsonl").read_text().splitlines()[-1])
+    assert list(last["probabilities"]) == ["yes", "no, never"]
+
+
+def test_perplexity(llama, reference, tmp_path):
+    (tmp_path / "text").write_text("A short text.\n", encoding="utf-16")
+    ids = AutoTokenizer.from_pretrained(llama)("A short text.\n", return_tensors="pt").input_ids
+    result = json.loads(noria("perplexity", llama, tmp_path / "text", "--json")[0])
+    assert result["perplexity"] == pytest.approx(reference(ids, labels=ids).loss.exp(), rel=1e-4)

@@ -178,7 +178,7 @@ KILLED = """
 import os
 from noria.cli.main import main
 from noria.cli.progress import Meter
-Meter.update = lambda self, done, total: done < 0.6 * total or os.kill(os.getpid(), 9)
+Meter.counter = lambda *_: lambda done, total: done < 0.6 * total or os.kill(os.getpid(), 9)
 main()
 """
 

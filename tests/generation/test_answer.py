@@ -37,11 +37,11 @@ def test_it_stops_at_the_end_of_the_context(tmp_path):
     assert (len(result.token_ids), result.limit) == (7, "context")
 
 
-def test_it_stops_when_the_cache_fills_the_budget_and_keeps_the_answer(tmp_path):
-    model = streamed(write_checkpoint(tmp_path, max_position_embeddings=9999), 0.03)
+def test_it_stops_when_a_cache_that_cannot_spill_fills_the_budget(tmp_path):
+    model = streamed(write_checkpoint(tmp_path, "bloom", max_position_embeddings=9999), 0.03)
     result = answer(model, [5, 6], 5000, stop_at_eos=False)
     assert result.limit == "memory" and 128 < len(result.token_ids) < 1000
-    with pytest.raises(NoriaError, match=r"a prompt of 2000 tokens.*least"):
+    with pytest.raises(NoriaError, match=r"over 2000 tokens.*least"):
         answer(model, [5] * 2000, 1)
 
 
@@ -74,5 +74,5 @@ def test_a_model_without_a_cache_is_never_given_a_prompt_in_parts(tmp_path):
     assert answer(model, token_ids()[0].tolist(), 3).token_ids == greedy(
         in_memory(tmp_path), token_ids(), 3
     )
-    with pytest.raises(NoriaError, match="a prompt of 250 tokens"):
+    with pytest.raises(NoriaError, match="over 250 tokens"):
         answer(model, token_ids(250)[0].tolist(), 1)

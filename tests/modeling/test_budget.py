@@ -151,9 +151,10 @@ def test_what_a_model_adds_stays_within_its_budget(tmp_path, family, dtype, sett
 def test_switching_to_eager_attention_is_counted(medium):
     model = noria.load(medium, memory="110MiB")
     model(token_ids(1000), logits_to_keep=1)
+    assert noria.stats(model).passes == 1
     model.set_attn_implementation("eager")
     with pytest.raises(NoriaError, match="too small"):
-        model(token_ids(1000), logits_to_keep=1)
+        model(token_ids(1000), logits_to_keep=1, output_hidden_states=True)
 
 
 def test_a_refusal_names_caches_that_earlier_outputs_hold(model):

@@ -43,7 +43,7 @@ def bench(
     from noria.modeling.loader import load_model, runtime_of
 
     loaded = load_model(model, options)
-    with Progress(runtime_of(loaded), "measuring", passes=tokens + 2):
+    with Progress(runtime_of(loaded), "measuring", tokens + 1 + prompt_tokens):
         speed = measure_speed(loaded, prompt_tokens, tokens)
     print(json.dumps(dataclasses.asdict(speed)) if as_json else _describe(speed))
 

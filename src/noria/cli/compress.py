@@ -43,8 +43,9 @@ def compress(
     options = shared.start(memory, threads, "cpu", None, revision, trust_remote_code)
     from noria.compression.compress import compress as write
 
-    with Meter("restoring" if to == "original" else "compressing", format_size) as meter:
-        result = write(model, output, to.value, options, meter.update)
+    with Meter() as meter:
+        label = "restoring" if to == "original" else "compressing"
+        result = write(model, output, to.value, options, meter.counter(label, format_size))
     if as_json:
         print(json.dumps(dataclasses.asdict(result) | {"peak_memory": system.peak_memory()}))
         return

@@ -8,11 +8,13 @@ from typing import Annotated
 import typer
 
 import noria
-from noria.cli import bench, compress, plan, run
+from noria.cli import batch, bench, compress, perplexity, plan, run
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(plan.plan)
 app.command()(run.run)
+app.command()(batch.batch)
+app.command()(perplexity.perplexity)
 app.command()(compress.compress)
 app.command()(bench.bench)
 

@@ -16,7 +16,7 @@ _LOG_SECONDS = 10.0  # between lines, when stderr is no terminal
 class Progress:
     """A status after the cursor on a terminal, where text may be streaming; else plain lines."""
 
-    def __init__(self, runtime: "Runtime", label: str, passes: int) -> None:
+    def __init__(self, runtime: "Runtime", label: str, tokens: int) -> None:
         self._runtime = runtime
         self._terminal = sys.stderr.isatty()
         self._lock = threading.Lock()
@@ -24,7 +24,7 @@ class Progress:
         self._thread = threading.Thread(target=self._watch, name="noria-progress", daemon=True)
         self._drawn = False
         self._logged = -_LOG_SECONDS
-        self.expect(label, passes)
+        self.expect(label, tokens)
 
     def __enter__(self) -> "Progress":
         self._thread.start()
@@ -35,9 +35,9 @@ class Progress:
         self._thread.join()
         self._erase()
 
-    def expect(self, label: str, passes: int = 1) -> None:
-        """Starts a new wait, of that many passes."""
-        self._wait = label, passes, self._runtime.stats().passes, time.perf_counter()
+    def expect(self, label: str, tokens: int = 1) -> None:
+        """Starts a new wait, for the passes over that many tokens."""
+        self._wait = label, tokens, self._runtime.tokens_seen, time.perf_counter()
 
     def write(self, text: str) -> None:
         """Streams text to stdout."""
@@ -47,17 +47,16 @@ class Progress:
 
     def _watch(self) -> None:
         while not self._stopped.wait(0.5):
-            label, passes, passes_before, since = self._wait
+            label, tokens, tokens_before, since = self._wait
             now = time.perf_counter()
             if now - since < _PATIENCE_SECONDS:
                 continue
-            done = (
-                self._runtime.stats().passes
-                - passes_before
-                + self._runtime.supply.schedule.progress
+            runtime = self._runtime
+            done = runtime.tokens_seen - tokens_before
+            share = min(
+                (done + runtime.pass_tokens * runtime.supply.schedule.progress) / tokens, 0.99
             )
-            share = min(done / passes, 0.99)
-            left = f", about {_duration((now - since) * (1 / share - 1))} left" if share else ""
+            left = f", about {duration((now - since) * (1 / share - 1))} left" if share else ""
             with self._lock:
                 if self._terminal:
                     self._draw(f" [{label}: {share:.0%}{left}]")
@@ -84,37 +83,68 @@ class Progress:
 class Meter:
     """A job's progress: one line that is redrawn on a terminal, or a line now and then."""
 
-    def __init__(self, label: str, unit: Callable[[int], str]) -> None:
-        self._label, self._unit = label, unit
-        self._terminal, self._drawn = sys.stderr.isatty(), False
-        self._started: float | None = None
-        self._next = 0.0
+    def __init__(self, runtime: "Runtime | None" = None) -> None:
+        """With a runtime, it also shows how far a slow pass has got."""
+        self._runtime, self._terminal = runtime, sys.stderr.isatty()
+        self._status, self._stopped = "", threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="noria-progress", daemon=True)
 
     def __enter__(self) -> "Meter":
+        self._thread.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._drawn:
+        self._stopped.set()
+        self._thread.join()
+        if self._terminal:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
 
-    def update(self, done: float, total: float) -> None:
-        now = time.perf_counter()
-        self._started = self._started or now
-        if now < self._next:
-            return
-        elapsed = now - self._started
-        self._next = now + (
-            0.25 if self._terminal else _LOG_SECONDS if elapsed else _PATIENCE_SECONDS
-        )
-        status = f"{self._label}: {done / max(1, total):.0%} of {self._unit(int(total))}"
-        if done and elapsed > 1:
-            status += f", about {_duration(elapsed * (total / done - 1))} left"
-        self._drawn = self._terminal
-        text = f"\r\x1b[K{status}" if self._terminal else f"[{status}]\n"
+    def show(self, status: str) -> None:
+        is_first, self._status = not self._status, status
+        if is_first:
+            self._draw()
+
+    def counter(self, label: str, unit: Callable[[int], str]) -> Callable[[float, float], None]:
+        """A function to call with how much is done, and of how much."""
+        started: list[float] = []
+
+        def update(done: float, total: float) -> None:
+            started.extend([time.perf_counter()] * (not started))
+            status, elapsed = (
+                f"{label}: {done / max(1, total):.0%} of {unit(int(total))}",
+                time.perf_counter() - started[0],
+            )
+            self.show(
+                status
+                + (
+                    f", about {duration(elapsed * (total / done - 1))} left"
+                    if done and elapsed > 1
+                    else ""
+                )
+            )
+
+        return update
+
+    def _watch(self) -> None:
+        wait = _PATIENCE_SECONDS
+        while not self._stopped.wait(0.25 if self._terminal else wait):
+            wait = _LOG_SECONDS
+            if self._status:
+                self._draw()
+
+    def _draw(self) -> None:
+        status, runtime = self._status, self._runtime
+        if (
+            runtime
+            and (since := runtime.pass_started)
+            and time.perf_counter() - since > _PATIENCE_SECONDS
+        ):
+            status += f"; this pass {runtime.supply.schedule.progress:.0%}"
+        text = f"\r\x1b[?7l\x1b[K{status}\x1b[?7h" if self._terminal else f"[{status}]\n"
         print(text, end="", file=sys.stderr, flush=True)
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     if seconds < 100:
         return f"{max(1, round(seconds))} s"
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

@@ -39,7 +39,7 @@ def run(
     seed: Annotated[
         int | None, typer.Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")
     ] = None,
-    raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template.")] = False,
+    raw: shared.Raw = False,
     image: Annotated[
         list[Path] | None, typer.Option(metavar="FILE", help="An image to ask about. Repeatable.")
     ] = None,
@@ -120,8 +120,8 @@ def _answer(
 ) -> dict[str, Any]:
     import torch
 
-    from noria.generation.answer import answer, check_prompt, prefill_chunk
-    from noria.generation.text import TextStream, encode_prompt
+    from noria.generation.answer import answer
+    from noria.generation.text import TextStream, encode_prompt, tokenizer_of
     from noria.modeling.loader import load_model, runtime_of
 
     images = None
@@ -132,20 +132,15 @@ def _answer(
     model = load_model(name, options)
     with contextlib.closing(runtime_of(model)) as runtime:
         load_seconds = time.perf_counter() - start
-        if model.tokenizer is None:
-            raise NoriaError(f"{name} has no tokenizer. Put its tokenizer files in the folder.")
+        tokenizer = tokenizer_of(model)
         if images and not hasattr(model.config, "vision_config"):
             raise NoriaError(
                 f"{name} lacks the weights of its vision tower, so it takes only text."
             )
-        prompt = (
-            images["input_ids"][0].tolist() if images else encode_prompt(model.tokenizer, text, raw)
-        )
-        check_prompt(model, prompt)
-        stream = TextStream(model.tokenizer, prompt)
+        prompt = images["input_ids"][0].tolist() if images else encode_prompt(tokenizer, text, raw)
+        stream = TextStream(tokenizer, prompt)
         torch.seed() if seed is None else torch.manual_seed(seed)
-        passes = 2 if images else math.ceil(len(prompt) / prefill_chunk(model, len(prompt)))
-        with Progress(runtime, "reading the prompt", passes) as progress:
+        with Progress(runtime, "reading the prompt", len(prompt)) as progress:
 
             def on_token(token: int) -> None:
                 progress.expect("next token")

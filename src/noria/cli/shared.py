@@ -44,6 +44,7 @@ Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on t
 TrustRemoteCode = Annotated[
     bool, typer.Option("--trust-remote-code", help="Let code that comes with the model run.")
 ]
+Raw = Annotated[bool, typer.Option("--raw", help="Skip the chat template.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 

@@ -12,7 +12,7 @@ _SENSITIVE = re.compile(
     r"router|(^|\.)(gate|wg|wpe|shared_expert_gate|dt_proj|x_proj|b_proj|in_proj_(a|b|ba))\."
     r"|indexer|pos(ition)?s?_?emb|embed_positions|norm|bias"
 )
-# In "4bit" these get a fifth bit, kind by kind, for as long as the whole stays near a third of bf16.
+# In "4bit" these get a fifth bit, kind by kind, while the whole stays near a third of bf16.
 _FINER = (
     r"\.v_proj\.",
     r"down_proj|\.(w2|fc2|c_proj|dense_4h_to_h)\.",

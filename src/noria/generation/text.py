@@ -1,22 +1,66 @@
 """Between text and tokens."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from transformers import PreTrainedModel
+
 from noria.errors import NoriaError, first_line
+from noria.generation.request import Result
+
+
+def tokenizer_of(model: PreTrainedModel) -> Any:
+    if model.tokenizer is None:
+        raise NoriaError(
+            f"{model.name_or_path} has no tokenizer. Put its tokenizer files in the folder."
+        )
+    return model.tokenizer
+
+
+def end_tokens(model: PreTrainedModel) -> list[int]:
+    eos: Any = model.generation_config.eos_token_id
+    return [] if eos is None else [eos] if isinstance(eos, int) else list(eos)
 
 
 def encode_prompt(tokenizer: Any, prompt: str, raw: bool) -> list[int]:
     """As a user's turn in the chat template, unless `raw` or the model has none."""
-    if raw or not tokenizer.chat_template:
-        return list(tokenizer(prompt, verbose=False)["input_ids"])
+    if is_templated := bool(tokenizer.chat_template) and not raw:
+        prompt = render_chat(tokenizer, [{"role": "user", "content": prompt}])
+    return encode_text(tokenizer, prompt, is_templated)
+
+
+def render_chat(tokenizer: Any, turns: Sequence[Mapping[str, Any]], direct: bool = False) -> str:
+    """Up to where the model answers. If `direct`, a model that can is asked not to think first."""
+    options = {"enable_thinking": False} if direct else {}
     try:
-        turn = [{"role": "user", "content": prompt}]
-        text = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
+        return str(
+            tokenizer.apply_chat_template(
+                turns, add_generation_prompt=True, tokenize=False, **options
+            )
+        )
     except Exception as error:  # a template is a program, and may raise anything
         raise NoriaError(
             f"The model's chat template failed: {first_line(error)}. Use --raw to skip it."
         ) from error
-    return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+
+def encode_text(tokenizer: Any, text: str, is_templated: bool) -> list[int]:
+    """A template has written the special tokens itself."""
+    try:
+        text.encode()
+    except UnicodeError:
+        raise NoriaError("The text has half of a character (a lone surrogate).") from None
+    return list(tokenizer(text, add_special_tokens=not is_templated, verbose=False)["input_ids"])
+
+
+def decode_answer(model: PreTrainedModel, result: Result) -> str:
+    """Without its end token, and up to the first of the request's stop strings."""
+    ids = result.token_ids
+    stream = TextStream(model.tokenizer, result.request.prompt)
+    text = stream.finish(ids[:-1] if ids and ids[-1] in end_tokens(model) else ids)
+    return text[
+        : min((text.index(stop) for stop in result.request.stop if stop in text), default=None)
+    ]
 
 
 class TextStream:
@@ -33,7 +77,8 @@ class TextStream:
         self._tokens.append(token)
         return self._advance(self._decode().rstrip("\ufffd"))
 
-    def finish(self) -> str:
+    def finish(self, tokens: Sequence[int] = ()) -> str:
+        self._tokens += tokens
         return self._advance(self._decode())
 
     def _advance(self, text: str) -> str:

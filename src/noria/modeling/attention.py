@@ -37,13 +37,31 @@ def widen_attention(model: PreTrainedModel, dtype: torch.dtype) -> None:
     }
 
 
+def source_of(model_class: type) -> str:
+    try:
+        return inspect.getsource(inspect.getmodule(model_class))  # type: ignore[arg-type]
+    except (OSError, TypeError):
+        return ""
+
+
 def _accepts_another_name(model_class: type) -> bool:
     """Some models act on the name "sdpa" itself, and would go wrong under ours."""
-    try:
-        code = inspect.getsource(inspect.getmodule(model_class))  # type: ignore[arg-type]
-    except (OSError, TypeError):
-        return False
+    code = source_of(model_class)
     return "ALL_ATTENTION_FUNCTIONS" in code and not re.search(r"""["']sdpa["']""", code)
+
+
+def attend_whole(
+    kernels: Kernels | None,
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None,
+    scale: float,
+) -> torch.Tensor:
+    """In one call, on the CPU if there are `kernels`. With no mask it is causal."""
+    attend = functools.partial(_attention, kernels) if kernels else sdpa_attention_forward
+    return attend(module, query, key, value, mask, scaling=scale, is_causal=True)[0]
 
 
 def _attention(

@@ -9,6 +9,7 @@ import torch
 from transformers import GenerationConfig, PreTrainedModel
 
 from noria import system
+from noria.checkpoint.fingerprint import fingerprint
 from noria.checkpoint.hub import find_source
 from noria.errors import NoriaError, first_line
 from noria.kernels.choice import choose_kernels
@@ -19,9 +20,11 @@ from noria.modeling.devices import may_use_cpu, open_device, use_cpu_instead
 from noria.modeling.experts import route_experts
 from noria.modeling.gguf_tokenizer import end_tokens
 from noria.modeling.guards import guard_model
+from noria.modeling.history import Handles
 from noria.modeling.keys import Binding
 from noria.modeling.options import Options
 from noria.modeling.passes import watch_passes
+from noria.modeling.rotary import adaptive_rotaries
 from noria.modeling.runtime import Runtime, explaining_out_of_memory
 from noria.modeling.skeleton import compute_tensors, set_tensor
 from noria.modeling.stack import Stack
@@ -71,6 +74,9 @@ def load_model(name: str | os.PathLike[str], options: Options) -> PreTrainedMode
     route_experts(model, blueprint.banks, runtime)
     if device is None:
         widen_attention(model, blueprint.dtype)
+    runtime.handles = Handles(model)
+    runtime.rotaries, runtime.rotary_limit = adaptive_rotaries(model)
+    runtime.fingerprint = functools.partial(fingerprint, source.folder, blueprint.files)
     watch_passes(model, runtime)
     guard_model(model, blueprint.dtype, runtime.device, source.name)
     model.name_or_path = model.config.name_or_path = source.name

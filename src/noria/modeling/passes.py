@@ -6,15 +6,18 @@ A pair of hooks would not do: torch skips the closing one on Ctrl-C.
 import functools
 import inspect
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from transformers import Cache, PreTrainedModel
 
 from noria.errors import NoriaError
+from noria.modeling.long import LongCall, is_long
 from noria.modeling.remote import outdated
 from noria.modeling.runtime import Runtime
 from noria.modeling.shape import context_limit, count_patches
+from noria.modeling.spill import spill_of
 from noria.planning.footprint import PassShape
 from noria.streaming.schedule import ENCODING
 
@@ -32,6 +35,12 @@ def watch_passes(model: PreTrainedModel, runtime: Runtime) -> None:
                     vars(module)[method] = _Pass(module, method, name, runtime)
     if not hasattr(model, "_reorder_cache"):
         vars(model)["_reorder_cache"] = functools.partial(_reorder_cache, runtime)
+
+
+def in_parts(model: PreTrainedModel, ids: torch.Tensor, keep: int) -> Iterator[torch.Tensor]:
+    """The logits of the last `keep` tokens, a pass at a time, for a caller that holds none."""
+    watcher: _Pass = vars(model)["forward"]
+    yield from watcher.in_parts(model, ids, keep)
 
 
 def _reorder_cache(runtime: Runtime, cache: Cache, beams: torch.LongTensor) -> Cache:
@@ -81,6 +90,15 @@ class _Pass:
                 shape, kind = PassShape(1, 2, 2, 0, False, images=images, patches=patches), ENCODING
             if images and not (self._takes_images or module.is_remote_code()):
                 raise NoriaError("This model has no vision tower, and would ignore the image.")
+            if not kind and is_long(runtime, shape, cache):
+                long = LongCall(module, runtime, call, cache, shape)
+                if long.is_possible:
+                    return long.joined(functools.partial(method, module))
+            if spill_of(cache):
+                raise NoriaError(
+                    "This KV cache has outgrown the memory budget. It now takes only plain calls "
+                    "of the whole model: no labels, images, gradients, hidden states or attentions."
+                )
             try:
                 out = runtime.run_pass(kind, shape, cache, lambda: method(module, *args, **kwargs))
             except (AttributeError, ImportError) as error:
@@ -90,6 +108,23 @@ class _Pass:
             if (cache := _cache_in(out) if cache is None else cache) is not None:
                 runtime.count_cache(cache, shape)
             return out
+
+    def in_parts(
+        self, model: PreTrainedModel, ids: torch.Tensor, keep: int
+    ) -> Iterator[torch.Tensor]:
+        runtime, call = (
+            self._runtime,
+            {"input_ids": ids, "use_cache": False, "logits_to_keep": keep},
+        )
+        with runtime.lock:
+            runtime.check_usable()
+            shape = self._shape(model, call, None)
+            long = LongCall(model, runtime, call, None, shape)
+            if not (is_long(runtime, shape, None) and long.is_possible):
+                yield model(**{k: v for k, v in call.items() if k in self._names}).logits[:, -keep:]
+            else:
+                for out in long.parts(functools.partial(type(model).forward, model)):
+                    yield out.logits
 
     def _shape(
         self, module: PreTrainedModel, call: dict[str, Any], cache: Cache | None

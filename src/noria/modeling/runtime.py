@@ -15,6 +15,8 @@ from noria.errors import NoriaError
 from noria.kernels.product import Operand, finish_sums
 from noria.modeling.cache import cache_bytes
 from noria.modeling.heap import Heap, TidyBeforeOperators
+from noria.modeling.history import Handles
+from noria.modeling.spill import Spill
 from noria.modeling.stack import Stack
 from noria.planning.budget import Budget
 from noria.planning.device import DeviceBudget
@@ -59,6 +61,12 @@ def explaining_out_of_memory(budget: Budget) -> Iterator[None]:
 class Runtime:
     """Passes run one at a time, from any thread."""
 
+    # The loader sets these once the model is whole.
+    handles: Handles
+    rotaries: list[torch.nn.Module]
+    rotary_limit: int
+    fingerprint: Callable[[], str]
+
     def __init__(
         self, supply: Supply, budget: Budget, plain_bytes: int, trace: Trace | None
     ) -> None:
@@ -70,6 +78,9 @@ class Runtime:
         self.lock = threading.RLock()
         self.heap = Heap(stage.device.reserved, stage.device.trim) if stage else Heap()
         self.in_pass = False
+        self.may_pack = True  # until a pass shows otherwise
+        self.tokens_seen = 0  # by all passes so far
+        self.pass_tokens = 0  # in the one under way
         self.pass_started: float | None = None
         self._plain_bytes, self._trace = plain_bytes, trace
         self._passes, self._pass_seconds = 0, 0.0
@@ -77,6 +88,9 @@ class Runtime:
         self._cache_excess = 0.0  # as a share of the estimate
         self._copy_bytes = 0  # the largest whole copy that a pass has taken
         self._caches: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+        self._beside_device: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+        self._spills: weakref.WeakSet[Spill] = weakref.WeakSet()
+        self._spill_stall_seconds = 0.0
         self._release = weakref.finalize(self, supply.close)
         self._release.atexit = False
 
@@ -88,7 +102,7 @@ class Runtime:
         return Stats(
             passes=self._passes,
             bytes_read=supply.bytes_read,
-            stall_seconds=supply.stall_seconds,
+            stall_seconds=supply.stall_seconds + self._spill_stall_seconds,
             pass_seconds=self._pass_seconds,
             memory=self.budget.total,
             resident_bytes=self._plain_bytes + host + device,
@@ -122,7 +136,7 @@ class Runtime:
     def _other_caches(self, cache: object) -> int:
         return sum(nbytes for other, nbytes in self._caches.items() if other is not cache)
 
-    def _describe(self, shape: PassShape, cache: object) -> str:
+    def describe(self, shape: PassShape, cache: object) -> str:
         rows = f"{shape.batch} rows of " if shape.batch > 1 else ""
         text = f"a pass over {rows}{shape.tokens} tokens at a context of {shape.context}"
         if shape.images:
@@ -136,14 +150,35 @@ class Runtime:
 
     def count_cache(self, cache: object, shape: PassShape) -> None:
         """Some architectures cache more than their configs suggest, so a prompt's is measured."""
+        if shape.kv is not None:
+            self.hold(cache, shape.kv)
+            return
         if (expected := kv_bytes(self.budget.model, shape)) and cache not in self._caches:
             self._cache_excess = max(self._cache_excess, min(3, cache_bytes(cache) / expected - 1))
         self._caches[cache] = int((1 + self._cache_excess) * expected)
 
+    def hold(self, owner: object, nbytes: int) -> None:
+        """Counts that much against the passes of others, for as long as the owner lives."""
+        self._caches[owner] = nbytes
+
+    def make_room_for(self, owner: object, nbytes: int) -> None:
+        """As `hold`, but of RAM whatever the device. Weights give way now, as far as they can."""
+        with self.lock:
+            self.check_usable()
+            (self._beside_device if self.stage else self._caches)[owner] = nbytes
+            self._make_room(-max(0, sum(self._caches.values()) - self.budget.pool), "")
+
+    def _host_held(self) -> int:
+        held = sum(self._beside_device.values()) + sum(spill.host_bytes for spill in self._spills)
+        return held and min(held, self.budget.host_spare)
+
+    def watch_spill(self, spill: Spill) -> None:
+        self._spills.add(spill)
+
     def run_pass(self, kind: str, shape: PassShape, cache: object, forward: Callable[[], T]) -> T:
         """Makes room or refuses, then computes. The caller holds the lock."""
         needs, supply = self.needs(shape, cache), self.supply
-        placement = self.budget.place(needs, self._describe(shape, cache))
+        placement = self.budget.place(needs, self.describe(shape, cache), self._host_held())
         start, finished = time.perf_counter(), None
         with self.explaining_out_of_memory():
             if placement != supply.placement:
@@ -154,6 +189,7 @@ class Runtime:
             self._needs = needs
             try:
                 self.in_pass, self.pass_started = True, start
+                self.pass_tokens = shape.batch * shape.tokens
                 supply.begin_pass(kind)
                 is_large = shape.tokens > 1 and self.budget.is_large(shape)
                 if self.heap.tight and is_large and not self.stage:
@@ -169,6 +205,10 @@ class Runtime:
             supply.load_if_it_fits()  # lookup tables too, which no pass reads whole
         self.store.files.verify()
         self._passes += 1
+        self.tokens_seen += shape.batch * shape.tokens
+        for file in filter(None, (spill.file for spill in self._spills)):
+            self._spill_stall_seconds += file.stall_seconds
+            file.stall_seconds = 0.0
         if self._trace:
             self._trace.span("pass", f"pass {self._passes}", start, **shape._asdict())
         if self.heap.tight:
@@ -283,7 +323,7 @@ class Runtime:
             needs = self._needs + max(0, nbytes - self._copy_bytes)
         else:
             needs = nbytes + sum(self._caches.values())
-        placement = self.budget.place(needs, purpose)
+        placement = self.budget.place(needs, purpose, self._host_held())
         if self.in_pass:
             self._needs, self._copy_bytes = needs, max(nbytes, self._copy_bytes)
         if any(new < old for new, old in zip(placement, self.supply.placement, strict=True)):

@@ -138,7 +138,21 @@ class Budget:
     def _exactly(self, needs: int) -> int:
         return max(self.loading, self.fixed + needs + least_room(self.tiling))
 
-    def place(self, needs: int, purpose: str) -> Placement:
+    @property
+    def pool(self) -> int:
+        """What passes and weights share, in the memory that computes."""
+        return self.spare(0)
+
+    def spare(self, needs: int) -> int:
+        """What a pass leaves, with no weight resident."""
+        return self.total - self.fixed - needs - least_room(self.tiling)
+
+    @property
+    def host_spare(self) -> int:
+        """The RAM beside a device that a KV cache can take."""
+        return 0
+
+    def place(self, needs: int, purpose: str, host_kv: int = 0) -> Placement:
         if not self.fits(needs):
             raise self.refusal(needs, purpose)
         return place(self.tiling, self._room(needs))

@@ -188,7 +188,14 @@ class DeviceBudget(Budget):
         held = self.blocks.ranked[: self.blocks.holding(self._most_device_tiles)]
         return self.tiling.ranked_last([tile for block in held[::-1] for tile in block.tiles])
 
-    def place(self, needs: int, purpose: str) -> Placement:
+    def spare(self, needs: int) -> int:
+        return self._device_room(needs)
+
+    @property
+    def host_spare(self) -> int:
+        return 0 if self.card.unified else max(0, self._host_room - self.cushion)
+
+    def place(self, needs: int, purpose: str, host_kv: int = 0) -> Placement:
         if not self.fits(needs):
             raise self.refusal(needs, purpose)
         device = min(self._most_device_tiles, self._device_tiles(needs))
@@ -196,7 +203,7 @@ class DeviceBudget(Budget):
         left = self._device_room(needs) - self.blocks.cost(device)
         device_slots = slots_within(left, self._slot_cost, routed)
 
-        room = self._host_room - self.device_limit * self.card.unified
+        room = self._host_room - self.device_limit * self.card.unified - host_kv
         room -= min(self.cushion, room // 3)
         host = self.host_tiling.tiles_within(room - slots_first(room, slot))
         host = min(host, self.tiling.scanned_tiles - device)

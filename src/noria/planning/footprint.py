@@ -49,9 +49,15 @@ class PassShape(NamedTuple):
     gradients: bool = False
     images: int = 0
     patches: int = 0  # in each image
+    # Where Noria holds the KV cache itself, these bytes stand in for the estimates.
+    kv: int | None = None  # of the cache, in the memory that computes
+    attention: int | None = None  # beside the queries
+    beside: int = 0  # of earlier parts' results
 
 
 def kv_bytes(model: ModelShape, shape: PassShape) -> int:
+    if shape.kv is not None:
+        return shape.kv
     if not shape.cached:
         return 0
     history = round_up(shape.context, KV_STEP) * model.kv_width * model.item_bytes
@@ -75,7 +81,7 @@ def activation_bytes(model: ModelShape, shape: PassShape) -> int:
     logits = shape.batch * shape.logit_tokens * model.vocabulary * (2 * item + 12 * shape.loss)
     sampling = shape.batch * model.vocabulary * 48
 
-    kept = 0
+    kept = shape.beside
     if shape.hidden_states:
         kept += tokens * model.hidden * item * (model.layers + 1)
     if shape.attentions:
@@ -92,6 +98,8 @@ def _attention_bytes(model: ModelShape, shape: PassShape) -> int:
     item, tokens = model.item_bytes, shape.batch * shape.tokens
     history, width = shape.batch * shape.context, model.heads * model.head_dim
     queries = tokens * width * (6 * item + 8)  # Q, K, V, the rotation's copies; Q and out in fp32
+    if shape.attention is not None:
+        return queries + tokens * width * 4 + shape.attention
     keys = history * model.kv_width * (item + 4)  # the cache grows by a copy, and is widened
     keys += history * model.expanded_width * (2 * item + 4)
     eager = model.eager or shape.eager

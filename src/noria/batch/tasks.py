@@ -1,0 +1,149 @@
+"""From a row to a request, and from its result to what is written."""
+
+import hashlib
+import json
+import math
+from dataclasses import replace
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from noria.batch.settings import Input, Settings
+from noria.errors import NoriaError
+from noria.generation import openai
+from noria.generation.grammar import Grammars
+from noria.generation.prefixes import common_length
+from noria.generation.request import Request, Result
+from noria.generation.text import decode_answer, encode_text, render_chat, tokenizer_of
+from noria.modeling.shape import context_limit
+from noria.records.row import Row
+
+_MOST_CHARACTERS_PER_TOKEN = 40  # a row beyond that is refused untokenised, to spare the memory
+
+
+class Task:
+    def __init__(self, model: PreTrainedModel, settings: Settings, source: Input) -> None:
+        self._model, self._settings, self._source = model, settings, source
+        self._tokenizer = tokenizer_of(model)
+        self._is_templated = bool(self._tokenizer.chat_template) and not settings.raw
+        self._grammars, self._context = Grammars(model), context_limit(model) or 2**40
+        grammar = None if settings.schema is None else self._grammars.for_schema(settings.schema)
+        self._defaults = Request([], settings.max_tokens, settings.temperature, grammar=grammar)
+        if not source.is_openai:
+            self._render("A test")  # a template that fails would fail every row
+
+    def request(self, number: int, row: Row) -> Request:
+        """Raises for a row that cannot be used."""
+        if row.problem:
+            raise NoriaError(f"{row.problem[0].upper()}{row.problem[1:]}.")
+        # Its own seed, so that it does not matter which rows run beside it or before it.
+        digest = hashlib.sha256(f"{self._settings.seed} {number}".encode()).digest()
+        defaults = replace(self._defaults, seed=int.from_bytes(digest[:7], "little"))
+        if self._source.is_openai:
+            url = row.fields.get("url", openai.CHAT)
+            return openai.to_request(
+                self._model, self._grammars, url, row.fields.get("body"), defaults
+            )
+        assert self._source.template
+        text = self._render(self._source.template.fill(row.fields))
+        if len(text) > _MOST_CHARACTERS_PER_TOKEN * self._context:
+            raise NoriaError(
+                f"The prompt has {len(text)} characters, and this model's context holds "
+                f"{self._context} tokens. Shorten it."
+            )
+        prompt = encode_text(self._tokenizer, text, self._is_templated)
+        return (
+            self._scoring(text, prompt)
+            if self._settings.choices
+            else replace(defaults, prompt=prompt)
+        )
+
+    def _render(self, text: str) -> str:
+        settings = self._settings
+        if not self._is_templated:
+            return f"{settings.system}\n\n{text}" if settings.system else text
+        turns = [{"role": "system", "content": settings.system}] * bool(settings.system)
+        direct = bool(settings.choices) or settings.schema is not None
+        return render_chat(self._tokenizer, [*turns, {"role": "user", "content": text}], direct)
+
+    def _scoring(self, text: str, prompt: list[int]) -> Request:
+        """A label is cut into the tokens that the model would write it with, after that text."""
+        labels = self._settings.choices or ()
+        if self._is_templated:
+            alone = self._tokenizer(list(labels), add_special_tokens=False)["input_ids"]
+            return Request(prompt, continuations=alone)
+        gap = "" if text[-1].isspace() else " "
+        joined = [encode_text(self._tokenizer, text + gap + label, False) for label in labels]
+        shared = min(common_length(prompt, ids[:-1]) for ids in joined)
+        return Request(prompt[:shared], continuations=[ids[shared:] for ids in joined])
+
+    def record(self, number: int, row: Row, outcome: Result | NoriaError) -> dict[str, Any]:
+        error = outcome if isinstance(outcome, NoriaError) else outcome.error
+        if self._source.is_openai:
+            return self._openai_record(number, row, outcome, error)
+        record = {"row": number, "input": row.fields}
+        try:
+            if error or not isinstance(outcome, Result):
+                raise error  # type: ignore[misc]
+            return record | (
+                self._chosen(outcome) if self._settings.choices else self._written(outcome)
+            )
+        except NoriaError as problem:
+            return record | {"error": f"{row.where.capitalize()}: {problem}"}
+
+    def _chosen(self, result: Result) -> dict[str, Any]:
+        scores, tokens = result.log_probabilities, result.request.continuations
+        if len({tuple(each) for each in tokens}) < len(tokens):
+            raise NoriaError("Two of the labels are the same tokens to this model. Reword one.")
+        weights = [math.exp(score - max(scores)) for score in scores]
+        # A label that begins another gets what is left of its probability, or it would always win.
+        for short in sorted(range(len(tokens)), key=lambda n: -len(tokens[n])):
+            longer = (
+                n
+                for n, each in enumerate(tokens)
+                if n != short and each[: len(tokens[short])] == tokens[short]
+            )
+            weights[short] = max(0.0, weights[short] - sum(weights[n] for n in longer))
+        shares = dict(
+            zip(self._settings.choices or (), (w / sum(weights) for w in weights), strict=True)
+        )
+        return {"output": max(shares, key=shares.__getitem__), "probabilities": shares}
+
+    def _written(self, result: Result) -> dict[str, Any]:
+        text = decode_answer(self._model, result)
+        if self._settings.schema is None:
+            return {"output": text, "finish_reason": result.finish_reason}
+        try:
+            if result.limit:
+                raise ValueError
+            return {"output": json.loads(text)}
+        except ValueError:
+            raise NoriaError(
+                f"The JSON was cut short by {result.limit or 'a stop string'} after "
+                f"{len(result.token_ids)} "
+                f"tokens. Raise that limit, or bound the schema's strings and lists. It began: "
+                f"{text[:200]}"
+            ) from None
+
+    def _openai_record(
+        self, number: int, row: Row, outcome: Result | NoriaError, error: NoriaError | None
+    ) -> dict[str, Any]:
+        record = {
+            "id": f"batch_req_{number}",
+            "custom_id": row.fields.get("custom_id"),
+            "response": None,
+            "error": None,
+        }
+        if error or not isinstance(outcome, Result):
+            return record | {
+                "error": {
+                    "code": "invalid_request",
+                    "message": f"{row.where.capitalize()}: {error}",
+                }
+            }
+        body = openai.to_response(
+            self._model, row.fields.get("url", openai.CHAT), outcome, str(number)
+        )
+        return record | {
+            "response": {"status_code": 200, "request_id": f"req_{number}", "body": body}
+        }

@@ -1,0 +1,47 @@
+"""A prompt with `{column}` fields."""
+
+import json
+import re
+from typing import Any
+
+from noria.errors import NoriaError
+from noria.records.row import find_column
+
+# Braces around anything with a quotation mark or a line break are text, as in an example of JSON.
+_FIELD = re.compile(r"\{\{([^{}\"\n]+)\}\}|\{([^{}\"\n]*[^{}\"\s][^{}\"\n]*)\}")
+
+
+class Template:
+    """`{{name}}` is the text `{name}`. What a cell holds is never looked into."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self.columns = list(dict.fromkeys(m[2].strip() for m in _FIELD.finditer(text) if m[2]))
+        if not self.columns:
+            raise NoriaError(
+                "The prompt has no field, so every row would be the same. Add one, such as {text}."
+            )
+
+    @staticmethod
+    def of_column(name: str) -> "Template":
+        template = Template("{column}")
+        template.columns, template._text = [name], ""
+        return template
+
+    def fill(self, fields: dict[str, Any]) -> str:
+        values = {}
+        for name in self.columns:
+            if (column := find_column(name, fields)) is None:
+                raise NoriaError(f"It has no field {name!r}.")
+            values[name] = as_text(fields[column])
+        if not any(value.strip() for value in values.values()):
+            raise NoriaError(f"It has nothing in {' or '.join(map(repr, self.columns))}.")
+        if not self._text:
+            return values[self.columns[0]]
+        return _FIELD.sub(lambda m: values[m[2].strip()] if m[2] else f"{{{m[1]}}}", self._text)
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, dict | list | bool):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return "" if value is None else str(value)

@@ -1,0 +1,27 @@
+"""Tells one model from another by its files' contents, wherever they have been copied to."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from noria.errors import NoriaError
+from noria.sizes import KIB, MIB
+
+_SAMPLE, _SAMPLES, _SMALL = 64 * KIB, 1024, 32 * MIB
+
+
+def fingerprint(folder: Path, files: Sequence[str]) -> str:
+    """Small files are read whole. Of the large ones, 64 MiB in all, from evenly spaced places."""
+    digest = hashlib.sha256()
+    try:
+        sizes = {file: (folder / file).stat().st_size for file in sorted(files)}
+        stride = max(_SAMPLE, sum(sizes.values()) // _SAMPLES)
+        for file, size in sizes.items():
+            digest.update(size.to_bytes(8, "little"))
+            with (folder / file).open("rb", buffering=0) as stream:
+                for offset in range(0, size, _SAMPLE if size <= _SMALL else stride):
+                    stream.seek(offset)
+                    digest.update(stream.read(_SAMPLE))
+    except OSError as error:
+        raise NoriaError(f"Cannot read {error.filename or folder}: {error.strerror}.") from None
+    return digest.hexdigest()

@@ -1,0 +1,122 @@
+"""`noria batch`: a prompt for each row of a file."""
+
+import contextlib
+import csv
+import dataclasses
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from noria import system
+from noria.cli import shared
+from noria.cli.progress import Meter, duration
+
+if TYPE_CHECKING:
+    from noria.batch.job import BatchReport
+
+
+def batch(
+    model: shared.Model,
+    source: Annotated[
+        Path,
+        typer.Argument(
+            metavar="INPUT", help="CSV, TSV, JSONL, JSON, Parquet, lines of text, or OpenAI Batch."
+        ),
+    ],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="OUTPUT", help="A .jsonl or .csv file.")
+    ],
+    prompt: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TEMPLATE",
+            help="Text with {column} fields.",
+            show_default="the column prompt or text",
+        ),
+    ] = None,
+    choices: Annotated[
+        str | None,
+        typer.Option(
+            metavar="A,B", help="Pick one of these labels, and give the probability of each."
+        ),
+    ] = None,
+    schema: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Answer in JSON that follows this schema.")
+    ] = None,
+    system_prompt: Annotated[
+        str | None, typer.Option("--system", metavar="TEXT", help="A system prompt.")
+    ] = None,
+    limit: Annotated[
+        int | None,
+        typer.Option(
+            min=1, metavar="ROWS", help="Try only the first rows, and estimate the whole job."
+        ),
+    ] = None,
+    max_tokens: Annotated[
+        int,
+        typer.Option(min=1, help="The longest answer. A lower one lets more rows share a pass."),
+    ] = 512,
+    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
+    seed: Annotated[int, typer.Option(min=0, help="For sampling.")] = 0,
+    raw: shared.Raw = False,
+    as_json: shared.Json = False,
+    memory: shared.Memory = None,
+    threads: shared.Threads = None,
+    device: shared.Device = "auto",
+    device_memory: shared.DeviceMemory = None,
+    dtype: shared.Dtype = None,
+    revision: shared.Revision = None,
+    trust_remote_code: shared.TrustRemoteCode = False,
+) -> None:
+    """Answer or label every row of a file. The same command resumes a job that was stopped."""
+    options = shared.start(
+        memory, threads, device, dtype, revision, trust_remote_code, device_memory=device_memory
+    )
+    from noria.batch.job import Job
+    from noria.batch.settings import Settings, load_schema
+    from noria.modeling.loader import load_model, runtime_of
+
+    labels = None
+    if choices is not None:  # a label with a comma in it can be quoted
+        labels = [
+            label.strip()
+            for row in csv.reader(choices.splitlines(), skipinitialspace=True)
+            for label in row
+        ]
+    settings = Settings(
+        prompt, labels, load_schema(schema), system_prompt, raw, max_tokens, temperature, seed
+    )
+    with contextlib.closing(Job(source, output, settings, limit)) as job:
+        loaded = load_model(model, options)
+        with contextlib.closing(runtime_of(loaded)) as runtime, Meter(runtime) as meter:
+            result = job.run(loaded, lambda report: meter.show(_status(report)))
+            passes = runtime.stats().passes
+    extra = {"passes": passes, "peak_memory": system.peak_memory()}
+    print(json.dumps(dataclasses.asdict(result) | extra) if as_json else _summary(result, output))
+
+
+def _status(report: "BatchReport") -> str:
+    status = f"{report.done:,} of {report.rows:,} rows" + f", {report.errors:,} with errors" * bool(
+        report.errors
+    )
+    if report.tokens:
+        status += f", {report.tokens / report.seconds:,.1f} tokens/s"
+    return status + (f", about {duration(report.seconds_left)} left" if report.seconds_left else "")
+
+
+def _summary(report: "BatchReport", output: Path) -> str:
+    text = f"{output} has {report.done:,} of {report.rows:,} rows"
+    text += f", {report.errors:,} of them with an error." if report.errors else "."
+    if report.tokens:
+        rate = report.tokens / report.seconds
+        text += f" {report.computed:,} took {duration(report.seconds)}, at {rate:,.1f} tokens/s."
+    if report.seconds_left:
+        whole = report.seconds / report.computed * report.rows
+        text += (
+            f"\nAt this pace the whole job would take about {duration(whole)}, or less, as more "
+            f"rows "
+            "share each pass. Run the command without --limit to go on."
+        )
+    return text

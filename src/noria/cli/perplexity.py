@@ -1,0 +1,58 @@
+"""`noria perplexity`: how well a model predicts a text."""
+
+import contextlib
+import dataclasses
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from noria import system
+from noria.cli import shared
+from noria.cli.progress import Meter
+from noria.records.text import read_text
+
+
+def perplexity(
+    model: shared.Model,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A text.")],
+    window: Annotated[
+        int | None,
+        typer.Option(
+            min=1, help="Tokens that are predicted together.", show_default="2048, or the context"
+        ),
+    ] = None,
+    as_json: shared.Json = False,
+    memory: shared.Memory = None,
+    threads: shared.Threads = None,
+    device: shared.Device = "auto",
+    device_memory: shared.DeviceMemory = None,
+    dtype: shared.Dtype = None,
+    revision: shared.Revision = None,
+    trust_remote_code: shared.TrustRemoteCode = False,
+) -> None:
+    """Measure a text's perplexity, in windows."""
+    text = read_text(file)
+    options = shared.start(
+        memory, threads, device, dtype, revision, trust_remote_code, device_memory=device_memory
+    )
+    from noria.generation.perplexity import measure_perplexity
+    from noria.generation.text import encode_text, tokenizer_of
+    from noria.modeling.loader import load_model, runtime_of
+
+    loaded = load_model(model, options)
+    with contextlib.closing(runtime_of(loaded)) as runtime, Meter(runtime) as meter:
+        runtime.make_room_for(meter, 200 * len(text))  # the tokenizer's peak
+        ids = encode_text(tokenizer_of(loaded), text, is_templated=False)
+        runtime.make_room_for(meter, 40 * len(ids))
+        result = measure_perplexity(
+            loaded, ids, window, meter.counter("predicting", "{:,} tokens".format)
+        )
+    if as_json:
+        print(json.dumps(dataclasses.asdict(result) | {"peak_memory": system.peak_memory()}))
+    else:
+        print(
+            f"Perplexity {result.perplexity:.4f}, over {result.tokens:,} tokens in windows of "
+            f"{result.window:,}."
+        )

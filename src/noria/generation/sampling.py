@@ -1,0 +1,115 @@
+"""From logits to the next token of one answer, and whether that ends it."""
+
+import copy
+from typing import Any
+
+import torch
+from transformers import GenerationConfig, PreTrainedModel
+
+from noria.errors import NoriaError, first_line
+from noria.generation.request import Request, Result, not_finite
+from noria.generation.text import TextStream, end_tokens
+from noria.modeling.shape import context_limit
+
+
+class Samplers:
+    """transformers' own logits processors, for a model's settings as each request changes them."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.model, self.ends = model, end_tokens(model)
+        self.context = context_limit(model) or 2**62
+        self._latest: tuple[object, GenerationConfig] | None = None
+
+    def _prepare(self, temperature: float | None, top_p: float | None) -> GenerationConfig:
+        changes: dict[str, Any] = {
+            "num_beams": 1,
+            "num_return_sequences": 1,
+            "guidance_scale": None,
+        }
+        if temperature is not None:
+            sampled = temperature > 1e-6  # dividing by less could overflow, and changes nothing
+            changes |= {"do_sample": sampled, "temperature": float(temperature) if sampled else 1.0}
+        if top_p is not None:
+            changes["top_p"] = top_p
+        model: Any = self.model
+        config: GenerationConfig = model._prepare_generation_config(None, **changes)[0]
+        model._prepare_special_tokens(config, True, device="cpu")
+        return config
+
+    def start(self, request: Request) -> "Sampler":
+        try:
+            asked = request.temperature, request.top_p
+            if not self._latest or self._latest[0] != asked:
+                self._latest = asked, self._prepare(*asked)
+            config: Any = copy.copy(self._latest[1])
+            config.max_length = len(request.prompt) + request.max_tokens
+            prompt = torch.tensor([request.prompt], device="cpu")
+            processors = self.model._get_logits_processor(
+                config, len(request.prompt), prompt, device="cpu"
+            )  # type: ignore[operator]
+        except ValueError as error:
+            raise NoriaError(
+                f"transformers cannot generate with this model's settings: {first_line(error)}. "
+                "Check its generation_config.json."
+            ) from error
+        return Sampler(self, request, config, processors)
+
+
+class Sampler:
+    def __init__(self, shared: Samplers, request: Request, config: Any, processors: Any) -> None:
+        self.request, self.result, self.is_done = request, Result(request), False
+        self._processors, self._samples = processors, bool(config.do_sample)
+        self._ends = shared.ends if request.stop_at_eos else []
+        self._matcher = request.grammar.start() if request.grammar else None
+        self._generator = (
+            None if request.seed is None else torch.Generator().manual_seed(request.seed)
+        )
+        limits = {
+            "max_tokens": request.max_tokens,
+            "context": shared.context - len(request.prompt) + 1,
+        }
+        self._limit = min(limits, key=limits.__getitem__)
+        self.most_tokens = limits[self._limit]
+
+        own = config.stop_strings or ()
+        self._stops = (*request.stop, *([own] if isinstance(own, str) else own))
+        tokenizer = shared.model.tokenizer
+        self._text = TextStream(tokenizer, request.prompt) if self._stops and tokenizer else None
+
+    def take(self, logits: torch.Tensor) -> int:
+        """Chooses a token from one row. An error ends this answer, and no other."""
+        try:
+            token = self._choose(logits[None].to("cpu", torch.float32, copy=True))
+            is_whole = self._matcher is not None and self._matcher.take(token)
+        except NoriaError as error:
+            self.result.error, self.is_done = error, True
+            return 0
+        self.result.token_ids.append(token)
+        if self.request.on_token:
+            self.request.on_token(token)
+        self.is_done = is_whole or token in self._ends or self._meets_a_stop(token)
+        if not self.is_done and len(self.result.token_ids) >= self.most_tokens:
+            self.cut(self._limit)
+        return token
+
+    def cut(self, limit: str) -> None:
+        self.result.finish_reason, self.result.limit, self.is_done = "length", limit, True
+
+    def _choose(self, scores: torch.Tensor) -> int:
+        if self._matcher:
+            scores = self._matcher.restrict(scores)
+        if self._processors:
+            seen = torch.tensor([self.request.prompt + self.result.token_ids], device="cpu")
+            scores = self._processors(seen, scores)
+        best, token = scores.max(1)
+        if not best.isfinite():
+            raise not_finite()
+        if self._samples:
+            token = torch.multinomial(scores.softmax(1), 1, generator=self._generator)
+        return int(token)
+
+    def _meets_a_stop(self, token: int) -> bool:
+        if self._text is None:
+            return False
+        new = self._text.add(token)
+        return any(stop in self._text.text[-len(new) - len(stop) :] for stop in self._stops)

@@ -1,0 +1,227 @@
+"""A call that does not fit the budget as it stands: taken in parts, with its KV cache spilled."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from transformers import Cache, DynamicCache, PreTrainedModel
+
+from noria.errors import BudgetError
+from noria.modeling.cache import has_standard_cache
+from noria.modeling.history import Unfit
+from noria.modeling.rotary import seeing_as_far_as
+from noria.modeling.runtime import Runtime
+from noria.modeling.spill import Spill, can_spill, spill_of
+from noria.planning.budget import SHORT_PROMPT
+from noria.planning.context import blocking, largest, ring_room, token_bytes
+from noria.planning.footprint import PassShape, kv_bytes
+
+_BY_TOKEN = ("input_ids", "position_ids", "token_type_ids", "mm_token_type_ids")
+_KNOWN = (
+    *_BY_TOKEN,
+    "inputs_embeds",
+    "attention_mask",
+    "logits_to_keep",
+    "use_cache",
+    "return_dict",
+)
+_AMPLE_CHUNK = 512  # enough to hide most disks, so no reason to spill for more
+
+
+def is_long(runtime: Runtime, shape: PassShape, cache: Cache | None) -> bool:
+    return spill_of(cache) is not None or not runtime.budget.fits(runtime.needs(shape, cache))
+
+
+class LongCall:
+    """`call` has the arguments of `forward` by name, and `shape` is that of a single pass."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        runtime: Runtime,
+        call: dict[str, Any],
+        cache: Cache | None,
+        shape: PassShape,
+    ) -> None:
+        self._model, self._runtime, self._shape = model, runtime, shape
+        self._call = {k: v for k, v in call.items() if v is not None and v is not cache}
+        self._cache = (
+            DynamicCache(config=model.config)
+            if cache is None and has_standard_cache(model)
+            else cache
+        )
+        self._result_bytes = 0
+        self._places = self._wanted_places()
+        self._spill = spill_of(cache)
+        self._blocking = (
+            self._spill.blocking if self._spill else blocking(runtime.budget, shape.batch)
+        )
+
+    @property
+    def is_possible(self) -> bool:
+        shape, mask = self._shape, self._call.get("attention_mask")
+        return (
+            has_standard_cache(self._model)
+            and self._cache is not None
+            and not self._cache.is_compileable
+            and not (
+                shape.loss
+                or shape.hidden_states
+                or shape.attentions
+                or shape.gradients
+                or shape.images
+            )
+            and all(name in _KNOWN or value is False for name, value in self._call.items())
+            and (mask is None or (isinstance(mask, torch.Tensor) and mask.ndim == 2))
+            and bool((self._places.diff() > 0).all())
+        )
+
+    def _wanted_places(self) -> torch.Tensor:
+        keep, places = (
+            self._call.get("logits_to_keep", 0),
+            torch.arange(self._shape.tokens, device="cpu"),
+        )
+        return places[keep.cpu()] if isinstance(keep, torch.Tensor) else places[-keep:]
+
+    def joined(self, forward: Callable[..., Any]) -> Any:
+        """What one pass would have returned."""
+        shape, model = self._shape, self._runtime.budget.model
+        if shape.logit_tokens > 1:
+            self._result_bytes = (
+                shape.batch * shape.logit_tokens * model.vocabulary * model.item_bytes
+            )
+        logits, done = None, 0
+        for out in self.parts(forward):
+            part, out.logits = out.logits, None
+            if logits is None:
+                logits = part.new_empty(shape.batch, len(self._places), *part.shape[2:])
+            logits[:, done : done + part.shape[1]] = part
+            done += part.shape[1]
+            del part
+        fields = {
+            name: value
+            for name, value in out.items()
+            if shape.cached or not isinstance(value, Cache)
+        }
+        out = type(out)(**fields | {"logits": logits})
+        return out.to_tuple() if self._call.get("return_dict") is False else out
+
+    def parts(self, forward: Callable[..., Any]) -> Iterator[Any]:
+        """The output of each pass. The caller holds the runtime's lock."""
+        runtime, cache, tokens = self._runtime, self._cache, self._shape.tokens
+        step, spills = self.plan()
+        near = self._make_room(step) if spills else 0
+        with seeing_as_far_as(
+            runtime.rotaries, self._call.get("position_ids"), self._shape.context
+        ):
+            for start in range(0, tokens, step):
+                stop = min(tokens, start + step)
+                shape = self._part(stop - start, self._shape.context - tokens + stop, spills, near)
+                call = self._between(start, stop) | {
+                    "cache": cache,
+                    "use_cache": True,
+                    "return_dict": True,
+                }
+                try:
+                    with runtime.handles.in_use() if spills else contextlib.nullcontext():
+                        out = runtime.run_pass("", shape, cache, lambda call=call: forward(**call))  # type: ignore[misc]
+                except Unfit:
+                    runtime.handles.are_supported = False
+                    raise self._refusal(False) from None
+                runtime.count_cache(cache, shape)
+                if "logits_to_keep" not in call:
+                    out.logits = out.logits[:, self._places_in(start, stop)]
+                yield out
+
+    def _places_in(self, start: int, stop: int) -> torch.Tensor:
+        places = self._places[(start <= self._places) & (self._places < stop)]
+        return (places - start).to(self._runtime.device)
+
+    def _between(self, start: int, stop: int) -> dict[str, Any]:
+        call, tokens = dict(self._call), self._shape.tokens
+        for name in call.keys() & {*_BY_TOKEN, "attention_mask"}:
+            end = call[name].shape[-1] - tokens + stop
+            call[name] = call[name][
+                ..., 0 if name == "attention_mask" else end - stop + start : end
+            ]
+        if "inputs_embeds" in call:
+            call["inputs_embeds"] = call["inputs_embeds"][:, start:stop]
+        call.pop("logits_to_keep", None)
+        if self._model._supports_logits_to_keep():  # type: ignore[operator]
+            call["logits_to_keep"] = self._places_in(start, stop)
+        return call
+
+    def _part(self, tokens: int, context: int, spills: bool, near: int) -> PassShape:
+        whole, model = self._shape, self._runtime.budget.model
+        logit_tokens = min(tokens, whole.logit_tokens)
+        shape = whole._replace(
+            tokens=tokens,
+            context=context,
+            logit_tokens=logit_tokens,
+            cached=True,
+            beside=self._result_bytes,
+        )
+        if not spills:
+            return shape
+        per_token = token_bytes(model, whole.batch)
+        kv = kv_bytes(model, shape._replace(context=0)) + (near + self._blocking.tokens) * per_token
+        return shape._replace(kv=kv, attention=self._blocking.nbytes)
+
+    def _needs(self, tokens: int, spills: bool, near: int = 0) -> int:
+        return self._runtime.needs(
+            self._part(tokens, self._shape.context, spills, near), self._cache
+        )
+
+    def plan(self) -> tuple[int, bool]:
+        """The tokens in a pass, and whether the cache is spilled."""
+        budget, tokens = self._runtime.budget, self._shape.tokens
+        assert self._cache is not None
+        least = min(tokens, SHORT_PROMPT)  # with fewer, a refusal is kinder than the wait
+        may_spill = self._runtime.handles.are_supported and can_spill(self._cache)
+
+        def most(spills: bool) -> int:
+            ring = ring_room(budget, budget.spare(self._needs(least, spills)))
+            return largest(least, tokens, lambda n: budget.fits(self._needs(n, spills) + ring))
+
+        whole, spilled = 0 if self._spill else most(False), most(True) if may_spill else 0
+        if max(whole, spilled) < least:
+            raise self._refusal(may_spill)
+        spills = whole < max(least, min(spilled // 2, _AMPLE_CHUNK))
+        passes = -(-tokens // (spilled if spills else whole))
+        return -(-tokens // passes), spills
+
+    def _make_room(self, step: int) -> int:
+        """The newest tokens get what the pass leaves. Returns how many stay near."""
+        budget, shape, cache = self._runtime.budget, self._shape, self._cache
+        assert cache is not None
+        spill, per_token = (
+            self._spill or Spill(self._blocking),
+            token_bytes(budget.model, shape.batch),
+        )
+
+        size, ring = (
+            self._blocking.tokens,
+            2 * ring_room(budget, budget.spare(self._needs(step, True))),
+        )
+        blocks = -(-shape.context // size)  # whole ones, so that placements seldom change
+        near = largest(1, blocks, lambda n: budget.fits(self._needs(step, True, n * size) + ring))
+        host = min(blocks - near, budget.host_spare * 3 // 4 // (size * per_token))
+        spill.near_tokens, spill.host_tokens = near * size, host * size
+        spill.host_bytes = spill.host_tokens * per_token
+        if (far := shape.context - spill.near_tokens - spill.host_tokens) > 0 and step > 1:
+            spill.open_file().require(far * per_token * (not budget.model.windowed))
+        if self._spill is None:
+            spill.take_over(cache)
+        self._spill = spill
+        self._runtime.watch_spill(spill)
+        for layer in cache.layers:
+            if history := getattr(layer, "history", None):
+                history.settle(history.length)
+        return spill.near_tokens
+
+    def _refusal(self, may_spill: bool) -> BudgetError:
+        runtime, least = self._runtime, min(self._shape.tokens, SHORT_PROMPT)
+        ways = [self._needs(least, spills) for spills in (False, may_spill)]
+        needs = min(*ways, runtime.needs(self._shape, self._cache))
+        return runtime.budget.refusal(needs, runtime.describe(self._shape, self._cache))

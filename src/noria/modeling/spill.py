@@ -1,0 +1,177 @@
+"""A KV cache in blocks, of which the oldest move from the device to RAM and on to the disk."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from transformers import Cache, DynamicCache, cache_utils
+
+from noria.errors import NoriaError
+from noria.modeling.blockwise import Block, attend_in_blocks, in_blocks
+from noria.modeling.history import Handle, Scoring
+from noria.planning.context import Blocking
+from noria.streaming.spill_file import Record, SpillFile
+
+_ATTENDING = (
+    cache_utils.DynamicLayer,
+    cache_utils.DynamicSlidingWindowLayer,
+    cache_utils.LinearAttentionAndFullAttentionLayer,
+    cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
+)
+_WITHOUT_HISTORY = cache_utils.LinearAttentionLayer, cache_utils.DummyLayer
+
+
+def can_spill(cache: Cache) -> bool:
+    kinds = {type(layer) for layer in cache.layers}
+    is_plain = type(cache) is DynamicCache and not cache.offloading
+    is_known = kinds <= {*_ATTENDING, *_WITHOUT_HISTORY} and kinds != kinds & {*_WITHOUT_HISTORY}
+    return spill_of(cache) is not None or (is_plain and (is_known or not kinds))
+
+
+def spill_of(cache: object) -> "Spill | None":
+    return getattr(cache, "_noria_spill", None)
+
+
+@dataclass(eq=False)
+class _Stored:
+    start: int
+    stop: int
+    tensors: list[Tensor] | Record  # its keys and values
+
+
+class Spill:
+    """What a cache's layers share: how many of their newest tokens stay where, and the file."""
+
+    def __init__(self, blocking: Blocking) -> None:
+        self.blocking, self.near_tokens, self.host_tokens = blocking, 0, 0
+        self.host_bytes = 0  # what those in RAM beside a device take
+        self.file: SpillFile | None = None
+
+    def take_over(self, cache: Cache) -> None:
+        """The cache stays the same object, since its owner may hold on to it."""
+        vars(cache)["_noria_spill"] = self
+        for layer in cache.layers:
+            if type(layer) in _ATTENDING:
+                self._adopt(layer)
+        if cache.layer_class_to_replicate:
+            cache.layer_class_to_replicate = lambda: self._adopt(cache_utils.DynamicLayer())  # type: ignore[assignment]
+
+    def _adopt(self, layer: Any) -> Any:
+        length, keys, values = layer.get_seq_length(), layer.keys, layer.values
+        layer.__class__ = _SPILLED[type(layer)]
+        layer.keys = layer.values = None
+        layer.history = History(
+            self, length - (keys.shape[2] if length else 0), getattr(layer, "sliding_window", None)
+        )
+        if length:
+            layer.history.append(keys, values)
+        return layer
+
+    def open_file(self) -> SpillFile:
+        self.file = self.file or SpillFile()
+        return self.file
+
+
+class History:
+    """One layer's keys and values. Only the last block may be short, and it is always near."""
+
+    def __init__(self, spill: Spill, length: int, window: int | None) -> None:
+        self.length, self._spill, self._window = length, spill, window
+        self._blocks: list[_Stored] = []
+
+    def update(self, keys: Tensor, values: Tensor) -> Handle:
+        while self._window and self._blocks and self._blocks[0].stop <= self.length - self._window:
+            if isinstance(gone := self._blocks.pop(0).tensors, Record):
+                self._spill.open_file().release(gone)
+        before, first = list(self._blocks), self.length
+        self.append(keys, values)
+
+        def attend(query: Tensor, scoring: Scoring) -> Tensor:
+            blocking = self._spill.blocking
+
+            def blocks() -> Iterator[Block]:
+                yield from self._read(before, query.device)
+                yield from in_blocks(first, keys, values, blocking.tokens)
+
+            with contextlib.closing(blocks()) as each:  # type: ignore[type-var]
+                return attend_in_blocks(query, first, each, scoring, blocking.score_bytes)
+
+        return Handle(attend)
+
+    def append(self, keys: Tensor, values: Tensor) -> None:
+        size, done, end = self._spill.blocking.tokens, 0, self.length + keys.shape[2]
+        while self.length < end:
+            last = self._blocks[-1] if self._blocks else None
+            held = last.stop - last.start if last and last.stop - last.start < size else 0
+            new = [tensor[:, :, done : done + size - held] for tensor in (keys, values)]
+            done, self.length = done + new[0].shape[2], self.length + new[0].shape[2]
+            if last and held:
+                old: Any = self._blocks.pop().tensors
+                new = [torch.cat(pair, dim=2) for pair in zip(old, new, strict=True)]
+            else:
+                new = [tensor.clone(memory_format=torch.contiguous_format) for tensor in new]
+            self._blocks.append(_Stored(self.length - new[0].shape[2], self.length, new))
+            self.settle(end)
+
+    def settle(self, end: int) -> None:
+        """Moves out what will be too old for its place once the history reaches `end`."""
+        spill = self._spill
+        for block in reversed(self._blocks):
+            if isinstance(block.tensors, Record):
+                return
+            if (
+                end - block.start <= spill.near_tokens
+                or block.stop - block.start < spill.blocking.tokens
+            ):
+                continue
+            if end - block.start <= spill.near_tokens + spill.host_tokens:
+                block.tensors = [tensor.cpu() for tensor in block.tensors]
+            else:
+                block.tensors = spill.open_file().write(block.tensors)
+
+    def _read(self, blocks: list[_Stored], device: torch.device) -> Iterator[Block]:
+        records = [block.tensors for block in blocks if isinstance(block.tensors, Record)]
+        reads: Any = self._spill.open_file().read(records) if records else None
+        with contextlib.closing(reads) if records else contextlib.nullcontext():
+            for block in blocks:
+                keys, values = next(reads) if isinstance(block.tensors, Record) else block.tensors
+                yield block.start, keys.to(device), values.to(device)
+
+
+class _InBlocks:
+    """What is laid over one of transformers' layers, which keeps any recurrent state."""
+
+    history: History
+    is_croppable = False
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Handle, Handle]:
+        handle = self.history.update(keys, values)
+        return handle, handle
+
+    def get_seq_length(self) -> int:
+        return self.history.length
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.history.length + query_length, 0
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise NoriaError(
+            "This KV cache has outgrown the memory budget, and can now only be added to. Beam "
+            "search, "
+            "assisted generation, copying and cropping need a larger budget for this context."
+        )
+
+    crop = reorder_cache = batch_repeat_interleave = batch_select_indices = reset = _refuse
+    __deepcopy__ = __reduce_ex__ = _refuse
+
+
+# Python lets an object change its class only to one with the same first base.
+_OWN = {
+    name: member
+    for name, member in vars(_InBlocks).items()
+    if name not in ("__dict__", "__weakref__")
+}
+_SPILLED = {kind: type(f"Spilled{kind.__name__}", (kind,), _OWN) for kind in _ATTENDING}

@@ -1,0 +1,1 @@
+"""Reading the files of rows that people have, as they saved them."""
