@@ -8,8 +8,10 @@ from benchmarks import (
     ablation,
     architectures,
     classify,
+    clients,
     crowd,
     curve,
+    drafts,
     experts,
     fits,
     formats,
@@ -25,11 +27,12 @@ from benchmarks import (
     quality,
     reference,
     simulated,
+    spill,
 )
 
 MODULES = (
     reference, fits, least, peak, ablation, curve, experts, moe, gguf_file, formats, quality,
-    kernels, kimi, classify, crowd, long, simulated, gpu, architectures,
+    kernels, kimi, classify, crowd, long, spill, drafts, clients, simulated, gpu, architectures,
 )  # fmt: skip
 TABLES = {module.__name__.split(".")[1]: module for module in MODULES}
 

@@ -24,9 +24,14 @@ answer is the same, and in bf16 it errs at most twice as much as transformers. "
 that the tiny model does not run on text in transformers itself, so nothing could be compared.
 
 The same tolerance holds for ragged rows that are generated and scored together, each against a run
-of its own, and for a prompt that is taken in parts. ᵖ marks the types whose rows are
-[packed](batch.md#how-rows-share-a-pass), and ˢ those whose KV cache can be
-[spilled](memory.md#long-contexts), and is in this check.
+of its own, for a prompt that is taken in parts, and for a turn that goes on from a cache. A mark
+says that a type also does this, within that tolerance:
+
+| Mark | Meaning |
+| --- | --- |
+| ᵖ | Its rows are [packed](batch.md#how-rows-share-a-pass) |
+| ˢ | Its KV cache can be [spilled](memory.md#long-contexts) |
+| ᵈ | It takes [drafts](drafts.md) |
 """
 
 
@@ -55,7 +60,7 @@ def main(work: Path, rounds: int) -> None:
         table(header, counts)
         for title, results in groups.items():
             equal = [name for name, result in results.items() if result.outcome is Outcome.EQUAL]
-            marked = (f"`{n}`{'ᵖ' * results[n].packs}{'ˢ' * results[n].spills}" for n in equal)
+            marked = (f"`{name}`{_marks(results[name])}" for name in equal)
             listing = f"Equal: {', '.join(marked)}."
             print(f"## {title}\n\n{textwrap.fill(listing, 100, break_on_hyphens=False)}\n")
             if rows := _remarks(results):
@@ -85,6 +90,10 @@ def _sweep(work: Path, model_types: Sequence[str], with_image: bool = False) -> 
             result = results[model_type] = check(model_type, Path(folder), with_image)
         log(model_type, vars(result))
     return results
+
+
+def _marks(result: Any) -> str:
+    return "ᵖ" * result.packs + "ˢ" * result.spills + "ᵈ" * result.guesses
 
 
 def _remarks(results: dict[str, Any]) -> list[list[str]]:

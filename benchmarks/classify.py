@@ -53,22 +53,29 @@ def peer(name: str, scratch: str, batch: int) -> dict[str, float]:
     return {"row_seconds": (time.perf_counter() - start) / PEER_ROWS}
 
 
-def main(work: Path, rounds: int) -> None:
+def for_airllm(work: Path) -> Path:
+    """A folder for its split, with `shards` in it: AirLLM needs an index."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    folder, source, scratch = models.smol_folder(), work / "passages.jsonl", work / "airllm-smol"
-    source.write_text("".join(json.dumps({"text": text}) + "\n" for text in passages(folder)))
+    folder, scratch = models.smol_folder(), work / "airllm-smol"
 
-    def shard() -> None:  # AirLLM needs an index, and a head of its own
+    def shard() -> None:
         AutoTokenizer.from_pretrained(folder).save_pretrained(scratch / "shards")
         model = AutoModelForCausalLM.from_pretrained(folder)
         model.save_pretrained(scratch / "shards", max_shard_size="1GB")
+        contenders.worker("airllm", scratch / "shards", scratch=scratch, load_only=True)
+
+    return models.once(scratch, 8 * GIB, shard)
+
+
+def main(work: Path, rounds: int) -> None:
+    folder, source, scratch = models.smol_folder(), work / "passages.jsonl", for_airllm(work)
+    source.write_text("".join(json.dumps({"text": text}) + "\n" for text in passages(folder)))
 
     def run(name: str, batch: int) -> float:
         command = [sys.executable, "-m", "benchmarks.classify", name, scratch, batch]
         return json.loads(contenders.output_of(command).splitlines()[-1])["row_seconds"]
 
-    models.once(scratch, 8 * GIB, shard)
     sizes = {"AirLLM": (10, 20), "transformers in memory": (5, 20)}
     results = []
     for _ in range(rounds):

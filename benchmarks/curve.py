@@ -18,7 +18,15 @@ def main(work: Path, rounds: int) -> None:
         for budget, speeds in measured.items():
             machine.evict(model)
             run = contenders.noria(
-                "run", model, "Why is the sky blue?", "--memory", f"{budget}GiB", "--max-tokens", 17
+                "run",
+                model,
+                "Why is the sky blue?",
+                "--memory",
+                f"{budget}GiB",
+                "--max-tokens",
+                17,
+                "--draft",
+                "none",
             )
             speeds.append((len(run["token_ids"]) - 1) / run["stats"]["decode_seconds"])
             rates.append(machine.disk_rate(model))

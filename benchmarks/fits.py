@@ -13,7 +13,7 @@ def main(work: Path, rounds: int) -> None:
     model, gguf = models.smol_folder(), models.gguf_file(work, "1.7b")
     speeds, nbytes = {name: [] for name in ("Noria", *builds)}, []
     for _ in range(2 * rounds - 1):  # short runs, and memory bandwidth is noisy on shared hosts
-        arguments = "--memory", "5.5GiB", "--max-tokens", TOKENS + 1
+        arguments = "--memory", "5.5GiB", "--max-tokens", TOKENS + 1, "--draft", "none"
         run = contenders.noria("run", model, "Why is the sky blue?", *arguments)
         decoded = len(run["token_ids"]) - 1
         speeds["Noria"].append(decoded / run["stats"]["decode_seconds"])

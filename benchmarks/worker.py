@@ -15,7 +15,7 @@ def load_noria(job):
     options = start(job["memory"], None, "cpu", None, None, False)
     import numpy as np
 
-    from noria.modeling.loader import load_model
+    from noria.drafts import load_with_draft
     from noria.planning.tiles import small_first, spread
 
     orders = {
@@ -25,9 +25,8 @@ def load_noria(job):
         "FFN first": lambda sizes: np.lexsort((spread(len(sizes)), sizes != np.median(sizes))),
     }
     order = orders[job.get("order", "small first")]
-    return load_model(
-        job["model"], replace(options, order=order, prefetch=job.get("prefetch", True))
-    )
+    options = replace(options, order=order, prefetch=job.get("prefetch", True))
+    return load_with_draft(job["model"], options, job.get("draft"))
 
 
 def load_accelerate(job):
@@ -80,10 +79,26 @@ def many_rows(model, rows, prompt, tokens):
     return {"decode_rate": decoded / (end - start), "peak_bytes": 1024 * proc("status", "VmHWM")}
 
 
+def answers(model, prompts, tokens):
+    """Greedy, one after another. Only what follows each one's first token counts."""
+    from noria.generation.answer import answer
+    from noria.generation.text import encode_prompt
+
+    runs = [answer(model, encode_prompt(model.tokenizer, p, False), tokens, 0) for p in prompts]
+    decoded = sum(len(run.token_ids) - 1 for run in runs)
+    return {
+        "rate": decoded / sum(run.decode_seconds for run in runs),
+        "per_pass": decoded / sum(r.after_decode.passes - r.after_prefill.passes for r in runs),
+        "peak_bytes": 1024 * proc("status", "VmHWM"),
+    }
+
+
 def main(job):
     model = globals()[f"load_{job['contender']}"](job)
     if job.get("load_only"):
         return {}
+    if "prompts" in job:
+        return answers(model, job["prompts"], job["tokens"])
     if "rows" in job:
         return many_rows(model, *job["rows"])
     import torch

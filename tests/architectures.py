@@ -11,10 +11,12 @@ import torch
 
 import noria
 from noria.errors import BudgetError, first_line
+from noria.generation.ahead import speculate
 from noria.generation.answer import answer
 from noria.generation.engine import Engine
 from noria.generation.request import Request
 from noria.generation.sampling import Sampler
+from noria.generation.speculation import Speculator
 from noria.modeling.loader import runtime_of
 from noria.modeling.long import LongCall
 from noria.modeling.spill import can_spill
@@ -22,6 +24,7 @@ from noria.planning.budget import Budget, least_room
 from noria.planning.context import Blocking
 from noria.streaming.spill_file import SpillFile
 from tests.checkpoints import memory_for
+from tests.guesses import oracle
 from tests.tiny_configs import PLAIN_TOKENS, WINDOW, auto_class, tiny_config, tiny_model
 
 PROMPT_TOKENS = 2 * WINDOW + 3
@@ -46,6 +49,7 @@ class Result:
     reason: str = ""  # or a note, if it is equal
     packs: bool = field(default=False, compare=False)  # its rows share passes without padding
     spills: bool = field(default=False, compare=False)
+    guesses: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -83,12 +87,13 @@ def check(model_type, folder, with_image=False):
         ]
         with streaming(folder, "1GiB") as model:
             packs = not with_image and compare_rows(model, reference)
+            guesses = _compare_with_guesses(model, reference, prompt(0))
             spills = not with_image and _compare_spilled(model, prompt(0), expected)
     except Mismatch as error:
         return Result(Outcome.WRONG, str(error))
     except Exception as error:
         return _refusal(model_type, folder) or Result(Outcome.ERROR, _gist(error, folder))
-    return Result(Outcome.EQUAL, " ".join(filter(None, notes)), packs, spills)
+    return Result(Outcome.EQUAL, " ".join(filter(None, notes)), packs, spills, guesses)
 
 
 def _refusal(model_type, folder):
@@ -182,7 +187,37 @@ def compare_rows(model, reference):
         if not (error := max(map(abs, errors))) <= TOLERANCE:
             kind = "generated" if tokens else "scored"
             raise Mismatch(f"A row that is {kind} beside others differs by {error:.1e}")
-    return engine._packs
+    return engine.packs
+
+
+@torch.no_grad()
+def _compare_with_guesses(model, reference, inputs):
+    """Right and wrong ones, and then a turn that goes on from the cache. Tells if it took any."""
+    options = {"max_new_tokens": 8, "do_sample": False, "num_beams": 1, "eos_token_id": None}
+    options |= {"output_logits": True, "return_dict_in_generate": True, **inputs}
+    options["attention_mask"] = torch.ones_like(inputs["input_ids"])
+    start, answer = inputs["input_ids"].shape[1], list(PLAIN_TOKENS[:8])
+    options["prefix_allowed_tokens_fn"] = lambda _, ids: [answer[len(ids) - start]]
+    expected = reference.generate(**options)
+    speculate(model, Speculator(runtime_of(model), None))
+    with oracle(true := expected.sequences[0].tolist()):
+        ours = model.generate(**options)
+    error = (_unmasked(torch.cat(ours.logits)) - _unmasked(torch.cat(expected.logits))).abs().max()
+    if not error <= TOLERANCE:
+        raise Mismatch(f"With guesses the logits differ by {error:.1e}")
+    vars(model).pop("generate"), vars(model).pop("_noria_speculator")
+
+    engine = Engine(model, remembers=True)
+    for prompt in (true[:start], true[: start + 5]) if len(inputs) == 1 else ():
+        engine.submit(Request(prompt, 1, 0, likeliest=3))
+        while not (results := engine.step()):
+            pass
+        wanted = expected.logits[len(prompt) - start][0].log_softmax(0)
+        error = max(abs(wanted[token] - odds) for token, odds in results[0].odds[0].likeliest)
+        if not error <= TOLERANCE:
+            raise Mismatch(f"In a conversation the logits differ by {error:.1e}")
+    engine.clear()
+    return noria.stats(model).accepted_tokens > 0
 
 
 @contextlib.contextmanager

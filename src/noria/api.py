@@ -10,8 +10,9 @@ from transformers import PreTrainedModel
 
 from noria.batch.job import BatchReport, Job
 from noria.batch.settings import Settings, load_schema
+from noria.drafts import load_with_draft
 from noria.errors import NoriaError
-from noria.modeling.loader import load_model, runtime_of
+from noria.modeling.loader import runtime_of
 from noria.modeling.options import Options
 from noria.modeling.planner import plan_model
 from noria.modeling.runtime import Stats
@@ -46,11 +47,13 @@ def load(
         revision: A branch, tag or commit on the hub.
         token: A hub token, for a gated or private model.
         trust_remote_code: Allow Python code that comes with the checkpoint to run.
-        draft, adapter: Reserved. Any value but None is refused.
+        draft: What guesses tokens for a pass to check, which changes no answer: "lookup" for
+            n-grams of the context, a small model's hub id or folder, or "self" for a 4-bit copy.
+        adapter: Reserved. Any value but None is refused.
     """
-    _refuse_reserved(draft=draft, adapter=adapter)
+    _refuse_reserved(adapter=adapter)
     options = Options(memory, device, dtype, revision, token, trust_remote_code, device_memory)
-    return load_model(source, options)
+    return load_with_draft(source, options, draft)
 
 
 def plan(

@@ -13,6 +13,10 @@ class BudgetError(NoriaError):
         self.needed_bytes = needed_bytes
 
 
+class ContextError(NoriaError):
+    """A prompt is longer than the model's context."""
+
+
 def first_line(error: BaseException) -> str:
     """The gist of another library's error, short enough to quote in one of ours."""
     text = " ".join(str(error).strip().split("\n\n")[0].split())

@@ -16,7 +16,8 @@ from tests.checkpoints import write_checkpoint, write_tokenizer
 
 COMMAND = [sys.executable, "-m", "noria"]
 SLOW_DISK = """
-import time
+import signal, time
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 from noria.cli.main import main
 from noria.system import Handle
 read = Handle.read
@@ -80,6 +81,7 @@ def test_run_streams_text_to_stdout_and_figures_to_stderr(llama, reference):
 
 def test_run_as_json_from_stdin(llama, reference):
     arguments = "--raw", "--json", "--max-tokens", 5, "--temperature", 0, "--threads", 1
+    arguments += "--draft", "none"
     result = json.loads(noria("run", llama, "-", *arguments, stdin="é\r\nb".encode("utf-16"))[0])
     assert (result["token_ids"], result["text"]) == expected_answer(llama, reference, "é\nb", 5)
     assert (result["prompt_tokens"], result["finish_reason"]) == (4, "length")
@@ -116,7 +118,9 @@ def test_the_whole_process_stays_within_memory(medium, least, spare_mib, tokens)
     stats = json.loads(out)["stats"]
     print((memory - stats["peak_memory"]) >> 20, stats["passes"])
     assert stats["peak_memory"] <= memory
-    assert (stats["decode_bytes_read"] > 19 * 2**24) == (spare_mib < 100)
+    assert (stats["decode_bytes_read"] > (20 - stats["accepted_tokens"] - 1) * 2**24) == (
+        spare_mib < 100
+    )
 
 
 def test_the_budget_that_a_refusal_names_works(llama):
@@ -134,7 +138,9 @@ def test_a_trace_shows_reads_and_compute_on_their_own_tracks(medium, least, tmp_
     reads, computes, passes = (
         [s for s in spans if s["cat"] == kind] for kind in ("read", "compute", "pass")
     )
-    assert len(passes) == 3 and "lm_head.weight" in {span["name"] for span in computes}
+    assert len(passes) == json.loads(out)["stats"]["passes"] and "lm_head.weight" in {
+        span["name"] for span in computes
+    }
     assert not {span["tid"] for span in reads} & {span["tid"] for span in computes}
     assert sum(s["args"]["bytes"] for s in reads) == pytest.approx(
         json.loads(out)["stats"]["bytes_read"], rel=0.02
@@ -149,6 +155,8 @@ def test_plan_shows_its_figures_and_a_chart(medium, least):
         "0.10 GB/s",
         "limited by disk",
         "this budget",
+        "a draft model would not help",
+        "x by lookup",
     ):
         assert text in out
     speeds = [float(speed) for speed in re.findall(r"^ *[\d.]+ [MG]iB +([\d.]+)  ", out, re.M)]

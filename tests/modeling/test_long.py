@@ -59,13 +59,12 @@ def assert_generates_alike(model, reference, ids, **inputs):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_cache_that_does_not_fit(tmp_path, family):
+    """`python -m benchmarks spill` does the same with four times the budget."""
     write_checkpoint(tmp_path, family, **FAMILIES[family])
-    model = streamed(tmp_path, 0.5)
-    ours, theirs = assert_generates_alike(model, in_memory(tmp_path), token_ids(800))
+    model, tokens = streamed(tmp_path, 0.5), 1200 if "sliding_window" in FAMILIES[family] else 800
+    ours, theirs = assert_generates_alike(model, in_memory(tmp_path), token_ids(tokens))
     assert cache_bytes(theirs) > noria.stats(model).memory
-    assert 0.4 < spill_of(ours).file.bytes_written / (4 * 800 * 4096) < 1.15, (
-        "each entry is written once"
-    )
+    assert 0.4 < spill_of(ours).file.bytes_written / (4 * tokens * 4096) < 1.15  # each entry once
 
 
 PEAK = """

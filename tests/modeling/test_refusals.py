@@ -95,7 +95,7 @@ def test_a_broken_tokenizer(copy, no_reads):
     "arguments",
     [
         {"device": "cuda:99"}, {"device": "abacus"}, {"dtype": "int8"}, {"dtype": torch.float64},
-        {"memory": "much"}, {"memory": 1000}, {"revision": "v2"}, {"draft": "self"},
+        {"memory": "much"}, {"memory": 1000}, {"revision": "v2"}, {"draft": 3},
         {"adapter": "a"}, {"device_memory": "plenty"},
     ],
 )  # fmt: skip

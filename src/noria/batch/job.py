@@ -34,9 +34,7 @@ class BatchReport:
     computed: int  # rows that this run finished
     tokens: int  # that it computed
     seconds: float
-    seconds_left: (
-        float | None
-    )  # for the other rows, at this run's pace. None before any is finished
+    seconds_left: float | None  # for the other rows, at this run's pace, once it has one
 
 
 class Job:

@@ -10,15 +10,19 @@ from transformers import PreTrainedModel
 
 from noria.batch.settings import Input, Settings
 from noria.errors import NoriaError
-from noria.generation import openai
 from noria.generation.grammar import Grammars
+from noria.generation.openai.call import CHAT, Call, read_call
+from noria.generation.openai.completion import Completion
 from noria.generation.prefixes import common_length
 from noria.generation.request import Request, Result
-from noria.generation.text import decode_answer, encode_text, render_chat, tokenizer_of
-from noria.modeling.shape import context_limit
+from noria.generation.text import (
+    check_characters,
+    decode_answer,
+    encode_text,
+    render_chat,
+    tokenizer_of,
+)
 from noria.records.row import Row
-
-_MOST_CHARACTERS_PER_TOKEN = 40  # a row beyond that is refused untokenised, to spare the memory
 
 
 class Task:
@@ -26,10 +30,12 @@ class Task:
         self._model, self._settings, self._source = model, settings, source
         self._tokenizer = tokenizer_of(model)
         self._is_templated = bool(self._tokenizer.chat_template) and not settings.raw
-        self._grammars, self._context = Grammars(model), context_limit(model) or 2**40
+        self._grammars, self._calls = Grammars(model), dict[int, Call]()
         grammar = None if settings.schema is None else self._grammars.for_schema(settings.schema)
         self._defaults = Request([], settings.max_tokens, settings.temperature, grammar=grammar)
-        if not source.is_openai:
+        if source.is_openai:
+            self._grammars.prepare()  # the budget must not shrink under rows that are running
+        else:
             self._render("A test")  # a template that fails would fail every row
 
     def request(self, number: int, row: Row) -> Request:
@@ -40,17 +46,17 @@ class Task:
         digest = hashlib.sha256(f"{self._settings.seed} {number}".encode()).digest()
         defaults = replace(self._defaults, seed=int.from_bytes(digest[:7], "little"))
         if self._source.is_openai:
-            url = row.fields.get("url", openai.CHAT)
-            return openai.to_request(
-                self._model, self._grammars, url, row.fields.get("body"), defaults
-            )
+            url, body = row.fields.get("url", CHAT), row.fields.get("body")
+            call = read_call(self._model, self._grammars, url, body, defaults)
+            if len(call.requests) > 1:
+                raise NoriaError(
+                    "A Batch row has one prompt, and does not support n. Use more rows."
+                )
+            self._calls[number] = call
+            return call.requests[0]
         assert self._source.template
         text = self._render(self._source.template.fill(row.fields))
-        if len(text) > _MOST_CHARACTERS_PER_TOKEN * self._context:
-            raise NoriaError(
-                f"The prompt has {len(text)} characters, and this model's context holds "
-                f"{self._context} tokens. Shorten it."
-            )
+        check_characters(self._model, text)
         prompt = encode_text(self._tokenizer, text, self._is_templated)
         return (
             self._scoring(text, prompt)
@@ -120,9 +126,8 @@ class Task:
         except ValueError:
             raise NoriaError(
                 f"The JSON was cut short by {result.limit or 'a stop string'} after "
-                f"{len(result.token_ids)} "
-                f"tokens. Raise that limit, or bound the schema's strings and lists. It began: "
-                f"{text[:200]}"
+                f"{len(result.token_ids)} tokens. Raise that limit, or bound the schema's strings "
+                f"and lists. It began: {text[:200]}"
             ) from None
 
     def _openai_record(
@@ -134,16 +139,15 @@ class Task:
             "response": None,
             "error": None,
         }
-        if error or not isinstance(outcome, Result):
+        call = self._calls.pop(number, None)
+        if error or not (call and isinstance(outcome, Result)):
             return record | {
                 "error": {
                     "code": "invalid_request",
                     "message": f"{row.where.capitalize()}: {error}",
                 }
             }
-        body = openai.to_response(
-            self._model, row.fields.get("url", openai.CHAT), outcome, str(number)
-        )
+        body = Completion(self._model, call, str(number)).whole([outcome])
         return record | {
             "response": {"status_code": 200, "request_id": f"req_{number}", "body": body}
         }

@@ -45,9 +45,7 @@ def batch(
     schema: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Answer in JSON that follows this schema.")
     ] = None,
-    system_prompt: Annotated[
-        str | None, typer.Option("--system", metavar="TEXT", help="A system prompt.")
-    ] = None,
+    system_prompt: shared.System = None,
     limit: Annotated[
         int | None,
         typer.Option(
@@ -76,7 +74,7 @@ def batch(
     )
     from noria.batch.job import Job
     from noria.batch.settings import Settings, load_schema
-    from noria.modeling.loader import load_model, runtime_of
+    from noria.modeling.loader import runtime_of
 
     labels = None
     if choices is not None:  # a label with a comma in it can be quoted
@@ -88,19 +86,21 @@ def batch(
     settings = Settings(
         prompt, labels, load_schema(schema), system_prompt, raw, max_tokens, temperature, seed
     )
-    with contextlib.closing(Job(source, output, settings, limit)) as job:
-        loaded = load_model(model, options)
-        with contextlib.closing(runtime_of(loaded)) as runtime, Meter(runtime) as meter:
-            result = job.run(loaded, lambda report: meter.show(_status(report)))
-            passes = runtime.stats().passes
+    with (
+        contextlib.closing(Job(source, output, settings, limit)) as job,
+        shared.loaded(model, options) as loaded,
+        Meter(runtime := runtime_of(loaded)) as meter,
+    ):
+        result = job.run(loaded, lambda report: meter.show(_status(report)))
+        passes = runtime.stats().passes
     extra = {"passes": passes, "peak_memory": system.peak_memory()}
     print(json.dumps(dataclasses.asdict(result) | extra) if as_json else _summary(result, output))
 
 
 def _status(report: "BatchReport") -> str:
-    status = f"{report.done:,} of {report.rows:,} rows" + f", {report.errors:,} with errors" * bool(
-        report.errors
-    )
+    status = f"{report.done:,} of {report.rows:,} rows"
+    if report.errors:
+        status += f", {report.errors:,} with errors"
     if report.tokens:
         status += f", {report.tokens / report.seconds:,.1f} tokens/s"
     return status + (f", about {duration(report.seconds_left)} left" if report.seconds_left else "")
@@ -116,7 +116,6 @@ def _summary(report: "BatchReport", output: Path) -> str:
         whole = report.seconds / report.computed * report.rows
         text += (
             f"\nAt this pace the whole job would take about {duration(whole)}, or less, as more "
-            f"rows "
-            "share each pass. Run the command without --limit to go on."
+            "rows share each pass. Run the command without --limit to go on."
         )
     return text

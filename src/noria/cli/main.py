@@ -8,11 +8,13 @@ from typing import Annotated
 import typer
 
 import noria
-from noria.cli import batch, bench, compress, perplexity, plan, run
+from noria.cli import batch, bench, chat, compress, perplexity, plan, run, serve
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(plan.plan)
 app.command()(run.run)
+app.command()(chat.chat)
+app.command()(serve.serve)
 app.command()(batch.batch)
 app.command()(perplexity.perplexity)
 app.command()(compress.compress)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from noria.planning.plan import Plan
 
 _BAR_WIDTH = 30
+_WORTHWHILE = 1.3
 
 
 def plan(
@@ -49,6 +50,18 @@ def plan(
     print(json.dumps(dataclasses.asdict(result)) if as_json else _describe(result, disk_rate))
 
 
+def _advise(plan: "Plan") -> str:
+    advice = []
+    if plan.draft_speedup >= _WORTHWHILE:
+        size = format_size(plan.draft_bytes)
+        advice.append(f"about {plan.draft_speedup:.1f}x with a relative of {size} as --draft")
+    else:
+        advice.append("a draft model would not help in this budget")
+    if plan.lookup_speedup >= _WORTHWHILE:
+        advice.append(f"about {plan.lookup_speedup:.1f}x by lookup where answers quote the prompt")
+    return "; ".join(advice)
+
+
 def _describe(plan: "Plan", disk_rate: str | None) -> str:
     count = plan.parameters
     parameters = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.3g}M"
@@ -69,6 +82,7 @@ def _describe(plan: "Plan", disk_rate: str | None) -> str:
         f"({'measured' if plan.device_measured else 'assumed, as is the speed of the card'})",
         "Decoding": f"about {shared.format_speed(plan.seconds_per_token)}, limited by {plan.limit}",
         "Prompts": f"about {plan.prompt_tokens_per_second:.0f} tokens/s",
+        "Drafts": _advise(plan),
     }
     if plan.device == "cpu":
         del rows["Device"], rows["Copied"]

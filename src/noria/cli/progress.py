@@ -39,6 +39,9 @@ class Progress:
         """Starts a new wait, for the passes over that many tokens."""
         self._wait = label, tokens, self._runtime.tokens_seen, time.perf_counter()
 
+    def relabel(self, label: str) -> None:
+        self._wait = label, *self._wait[1:]
+
     def write(self, text: str) -> None:
         """Streams text to stdout."""
         with self._lock:
@@ -110,18 +113,10 @@ class Meter:
 
         def update(done: float, total: float) -> None:
             started.extend([time.perf_counter()] * (not started))
-            status, elapsed = (
-                f"{label}: {done / max(1, total):.0%} of {unit(int(total))}",
-                time.perf_counter() - started[0],
-            )
-            self.show(
-                status
-                + (
-                    f", about {duration(elapsed * (total / done - 1))} left"
-                    if done and elapsed > 1
-                    else ""
-                )
-            )
+            status = f"{label}: {done / max(1, total):.0%} of {unit(int(total))}"
+            if done and (elapsed := time.perf_counter() - started[0]) > 1:
+                status += f", about {duration(elapsed * (total / done - 1))} left"
+            self.show(status)
 
         return update
 

@@ -1,9 +1,7 @@
 """`noria run`: one answer, streamed."""
 
-import codecs
 import contextlib
 import json
-import math
 import sys
 import time
 from pathlib import Path
@@ -21,24 +19,14 @@ from noria.streaming.trace import Trace
 if TYPE_CHECKING:
     from noria.modeling.options import Options
 
-_LIMITS = {
-    "max_tokens": "--max-tokens. Raise it for more",
-    "context": "the end of the model's context",
-    "memory": "the memory budget, which holds no longer a context. Raise --memory for more",
-    "device_memory": "the device's budget, which holds no longer a context. Raise --device-memory",
-}
-
 
 def run(
     model: shared.Model,
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The text, or - for stdin.")],
     max_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 512,
-    temperature: Annotated[
-        float | None, typer.Option(min=0, help="0 is greedy.", show_default="the model's own")
-    ] = None,
-    seed: Annotated[
-        int | None, typer.Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")
-    ] = None,
+    temperature: shared.Temperature = None,
+    seed: shared.Seed = None,
+    draft: shared.Draft = "lookup",
     raw: shared.Raw = False,
     image: Annotated[
         list[Path] | None, typer.Option(metavar="FILE", help="An image to ask about. Repeatable.")
@@ -57,8 +45,6 @@ def run(
 ) -> None:
     """Answer one prompt, streaming the text."""
     start = time.perf_counter()
-    if temperature is not None and not math.isfinite(temperature):
-        raise typer.BadParameter("it must be a finite number.", param_hint="--temperature")
     text = _read_prompt(prompt)
     with contextlib.closing(Trace(trace)) if trace else contextlib.nullcontext() as timeline:
         options = shared.start(
@@ -74,6 +60,7 @@ def run(
         result = _answer(
             model,
             options,
+            draft,
             text,
             image or [],
             raw,
@@ -89,18 +76,12 @@ def run(
 
 
 def _read_prompt(prompt: str) -> str:
+    if prompt == "-":
+        prompt = "".join(shared.read_stdin())
     try:
-        if prompt == "-":
-            data = sys.stdin.buffer.read()
-            wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            prompt = data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
         prompt.encode()  # an argument that was not text arrives with lone surrogates
     except UnicodeError as error:
-        raise NoriaError(
-            f"The prompt is not UTF-8 text (at position {error.args[2]}). Save it as UTF-8."
-        ) from None
-    if "\0" in prompt:
-        raise NoriaError("The prompt has NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
+        raise NoriaError(f"The prompt is not UTF-8 text (at position {error.args[2]}).") from None
     if not prompt.strip():
         raise NoriaError("The prompt is empty. Give some text.")
     return prompt
@@ -109,6 +90,7 @@ def _read_prompt(prompt: str) -> str:
 def _answer(
     name: str,
     options: "Options",
+    draft: str,
     text: str,
     image_files: list[Path],
     raw: bool,
@@ -118,20 +100,17 @@ def _answer(
     streamed: bool,
     start: float,
 ) -> dict[str, Any]:
-    import torch
-
     from noria.generation.answer import answer
     from noria.generation.text import TextStream, encode_prompt, tokenizer_of
-    from noria.modeling.loader import load_model, runtime_of
+    from noria.modeling.loader import runtime_of
 
     images = None
     if image_files:
         from noria.generation.images import encode_with_images
 
         images = encode_with_images(name, options, text, image_files, raw)
-    model = load_model(name, options)
-    with contextlib.closing(runtime_of(model)) as runtime:
-        load_seconds = time.perf_counter() - start
+    with shared.loaded(name, options, draft) as model:
+        runtime, load_seconds = runtime_of(model), time.perf_counter() - start
         tokenizer = tokenizer_of(model)
         if images and not hasattr(model.config, "vision_config"):
             raise NoriaError(
@@ -139,7 +118,7 @@ def _answer(
             )
         prompt = images["input_ids"][0].tolist() if images else encode_prompt(tokenizer, text, raw)
         stream = TextStream(tokenizer, prompt)
-        torch.seed() if seed is None else torch.manual_seed(seed)
+        shared.seed_sampling(seed)
         with Progress(runtime, "reading the prompt", len(prompt)) as progress:
 
             def on_token(token: int) -> None:
@@ -155,7 +134,7 @@ def _answer(
                     progress.write(rest + "\n")
 
     if result.limit:
-        print(f"The answer was cut short by {_LIMITS[result.limit]}.", file=sys.stderr)
+        print(shared.cut_short(result.limit), file=sys.stderr)
     first, last = result.after_prefill, result.after_decode
     return {
         "device": str(runtime.device),
@@ -174,6 +153,8 @@ def _answer(
             "resident_bytes": last.resident_bytes,
             "device_resident_bytes": last.device_resident_bytes,
             "bytes_copied": last.bytes_copied,
+            "drafted_tokens": last.drafted_tokens,
+            "accepted_tokens": last.accepted_tokens,
             "peak_memory": system.peak_memory(),
         },
     }
@@ -186,9 +167,11 @@ def _summary(result: dict[str, Any]) -> str:
     else:
         seconds, nbytes = stats["prefill_seconds"], stats["bytes_read"]
     speed = shared.format_speed(seconds / max(1, tokens - 1))
+    guesses = f"{stats['accepted_tokens']} of {stats['drafted_tokens']} guesses held; "
     return (
         f"{tokens} token{'s' * (tokens > 1)} at {speed} on {result['device']}, "
         f"the first after {stats['prefill_seconds']:.1f} s; "
+        f"{guesses if stats['drafted_tokens'] else ''}"
         f"{nbytes / seconds / 1e9:.2f} GB/s from disk; "
         f"peak memory {format_size(stats['peak_memory'])}"
     )

@@ -1,17 +1,41 @@
 """The options that commands share, and the process-wide settings that go with them."""
 
+import codecs
+import contextlib
 import gc
+import io
+import math
 import os
-from typing import TYPE_CHECKING, Annotated
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from noria import system
-from noria.sizes import parse_size
+from noria.cli.progress import Meter
+from noria.errors import NoriaError
+from noria.sizes import format_size, parse_size
 from noria.streaming.trace import Trace
 
 if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
     from noria.modeling.options import Options
+
+_LIMITS = {
+    "max_tokens": "--max-tokens. Raise it for more",
+    "context": "the end of the model's context",
+    "memory": "the memory budget, which holds no longer a context. Raise --memory for more",
+    "device_memory": "the device's budget, which holds no longer a context. Raise --device-memory",
+}
+
+
+def _finite(value: float | None) -> float | None:
+    if value is not None and not math.isfinite(value):
+        raise typer.BadParameter("it must be a finite number.")
+    return value
+
 
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A hub id, a checkpoint's folder or a GGUF file.")
@@ -44,6 +68,20 @@ Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on t
 TrustRemoteCode = Annotated[
     bool, typer.Option("--trust-remote-code", help="Let code that comes with the model run.")
 ]
+Draft = Annotated[
+    str,
+    typer.Option(
+        metavar="MODEL",
+        help="What guesses tokens for each pass to check: a small model, self for a 4-bit copy, "
+        "lookup for n-grams of the context, or none. It changes no answer.",
+    ),
+]
+Temperature = Annotated[
+    float | None,
+    typer.Option(min=0, callback=_finite, help="0 is greedy.", show_default="the model's own"),
+]
+Seed = Annotated[int | None, typer.Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")]
+System = Annotated[str | None, typer.Option("--system", metavar="TEXT", help="A system prompt.")]
 Raw = Annotated[bool, typer.Option("--raw", help="Skip the chat template.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
@@ -69,7 +107,8 @@ def start(
     with system.without_collection():
         import torch
 
-        from noria.modeling import loader, options  # noqa: F401
+        from noria import drafts  # noqa: F401
+        from noria.modeling import options
 
         gc.freeze()
 
@@ -77,6 +116,50 @@ def start(
         torch.set_num_threads(threads)
     chosen = memory, device, dtype, revision, None, trust_remote_code, device_memory
     return options.Options(*chosen, whole_process=True, trace=trace)
+
+
+@contextlib.contextmanager
+def loaded(name: str, options: "Options", draft: str | None = None) -> Iterator["PreTrainedModel"]:
+    from noria.drafts import load_with_draft
+    from noria.modeling.loader import runtime_of
+
+    with Meter() if draft == "self" else contextlib.nullcontext(Meter()) as meter:
+        report = meter.counter("making the 4-bit copy", format_size)
+        model = load_with_draft(name, options, draft, report)
+    with contextlib.closing(runtime_of(model)):
+        yield model
+
+
+def seed_sampling(seed: int | None) -> None:
+    import torch
+
+    torch.seed() if seed is None else torch.manual_seed(seed)
+
+
+def read_stdin() -> Iterator[str]:
+    """Its lines as they come: UTF-8, or UTF-16 with a byte-order mark."""
+    stream: Any = sys.stdin.buffer
+    is_wide = (start := stream.read(2)) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    decoder = codecs.getincrementaldecoder("utf-16" if is_wide else "utf-8-sig")()
+    newlines, text, data = io.IncrementalNewlineDecoder(decoder, translate=True), "", start
+    while True:
+        try:
+            text += newlines.decode(data, final=not data)
+        except UnicodeError:
+            raise NoriaError("The prompt is not UTF-8 text. Save it as UTF-8.") from None
+        if "\0" in text:
+            raise NoriaError("The prompt has NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
+        *lines, text = text.split("\n")
+        yield from (f"{line}\n" for line in lines)
+        if not data:
+            break
+        data = stream.read1(2**16)
+    if text:
+        yield text
+
+
+def cut_short(limit: str) -> str:
+    return f"The answer was cut short by {_LIMITS[limit]}."
 
 
 def format_speed(seconds_per_token: float) -> str:

@@ -61,13 +61,13 @@ def compress(
             f"Noria never writes into a checkpoint. Give a folder outside {source.name}."
         )
     blueprint = draw_blueprint(source, options)
-    entries = _entries(blueprint, target)
+    entries = entries_of(blueprint, target)
     workers = _workers(entries, options)
     total = sum(plain_bytes(entry.stored) for entry in entries)
     cuts = cut_into_shards(entries, min(4 * GIB, max(32 * MIB, total // 12)))
     shards = {f"model-{n:05}-of-{len(cuts):05}.safetensors": cut for n, cut in enumerate(cuts, 1)}
 
-    output = Output(folder, {"format": target, "source": _identity(blueprint)})
+    output = Output(folder, {"format": target, "source": identity_of(blueprint)})
     with output.claimed():
         left = {file: cut for file, cut in shards.items() if not output.has(file)}
         waiting = [entry for cut in left.values() for entry in cut]
@@ -110,7 +110,7 @@ def compress(
     )
 
 
-def _entries(blueprint: Blueprint, target: str) -> list[Entry]:
+def entries_of(blueprint: Blueprint, target: str) -> list[Entry]:
     source, settings, index = blueprint.source, blueprint.quantisation or {}, blueprint.index
     is_ours = settings.get("quant_method") == own.METHOD
     is_lossless = is_ours and settings.get("format") == "lossless"
@@ -156,7 +156,7 @@ def _workers(entries: list[Entry], options: Options) -> int:
     return min(torch.get_num_threads() + 1, 16, (total - fixed) // WORKER_BYTES)
 
 
-def _identity(blueprint: Blueprint) -> str:
+def identity_of(blueprint: Blueprint) -> str:
     """The same for the same weights: the hub's commit, or the files' sizes and times."""
     source = blueprint.source
     if source.folder.parent.name == "snapshots":

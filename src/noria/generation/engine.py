@@ -23,13 +23,15 @@ _WAITING_ROWS, _WAITING_TOKENS = 1024, 2**16
 class Engine:
     """One thread at a time may use it. Each row's result is what it would be alone."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, model: PreTrainedModel, remembers: bool = False) -> None:
+        """If it `remembers`, finished answers stay cached for the prompts that go on from them."""
         self._runtime, samplers = runtime_of(model), Samplers(model)
         self._context = context_limit(model)
         rows = getattr(model.get_input_embeddings(), "num_embeddings", 0)
         self._input_rows = max(rows, self._runtime.budget.model.vocabulary)
-        self._packing, self._waves = Packing(model, samplers), Waves(model, samplers)
-        self._packs = self._runtime.may_pack and can_pack(model)
+        self._packing = Packing(model, samplers, remembers)
+        self._waves = Waves(model, samplers, remembers)
+        self.packs = self._runtime.may_pack and can_pack(model)
         self._waiting: deque[Request] = deque()
         self._refused: list[Result] = []
 
@@ -44,61 +46,66 @@ class Engine:
 
     def submit(self, request: Request) -> None:
         try:
-            self._check(request)
+            self.check(request)
             self._waiting.append(request)
         except NoriaError as error:
             self._refused.append(Result(request, error=error))
 
-    def _check(self, request: Request) -> None:
+    def check(self, request: Request) -> None:
+        """Raises what `submit` would answer with. Any thread may call it."""
         if not request.prompt:
             raise NoriaError("The prompt has no tokens. Give some text.")
-        tokens = request.most_tokens if request.continuations else len(request.prompt)
-        if self._context and tokens > self._context:
-            raise too_long(tokens, self._context)
+        if self._context and request.given_tokens > self._context:
+            raise too_long(request.given_tokens, self._context)
         vocabulary = self._runtime.budget.model.vocabulary
-        for ids in (request.prompt, *request.continuations) if not request.images else ():
-            if min(ids) < 0 or max(ids) >= (
-                self._input_rows if ids is request.prompt else vocabulary
-            ):
-                raise NoriaError(
-                    f"The text has a token that is not among the model's {vocabulary}."
-                )
+        limits = [(ids, vocabulary) for ids in (*request.continuations, list(request.logit_bias))]
+        limits += [] if request.images else [(request.prompt, self._input_rows)]
+        if any(ids and not 0 <= min(ids) <= max(ids) < limit for ids, limit in limits):
+            raise NoriaError(f"There is a token that is not among the model's {vocabulary}.")
 
     def step(self) -> list[Result]:
         """One pass, or one wave. Returns the requests that it finished."""
+        for request in [request for request in self._waiting if request.is_cancelled]:
+            self._waiting.remove(request)
+            self._refused.append(Result(request))
         if self._refused or not self.is_busy:
             refused, self._refused = self._refused, []
             return refused
         if self._packing.rows or self._is_packed(self._waiting[0]):
+            self._waves.clear()
             try:
                 return self._packing.step(self._waiting)
             except Unfit:  # it shows in the first pass, before any token is chosen
-                self._packs = self._runtime.may_pack = False
+                self.packs = self._runtime.may_pack = False
                 self._waiting.extendleft(reversed(self._packing.clear()))
         self._packing.clear()
         return self._waves.step(self._waiting, lambda request: not self._is_packed(request))
 
     def _is_packed(self, request: Request) -> bool:
-        return self._packs and self._packing.takes(request)
+        return self.packs and self._packing.takes(request)
 
     def run(self, requests: Iterable[Request]) -> Generator[list[Result], None, None]:
         """The results of each step, in the order that they finish. Requests are taken as needed."""
         requests = iter(requests)
         try:
             while True:
-                tokens = sum(
-                    request.most_tokens if request.continuations else len(request.prompt)
-                    for request in self._waiting
-                )
+                tokens = sum(request.given_tokens for request in self._waiting)
                 while len(self._waiting) + len(self._refused) < _WAITING_ROWS and (
                     tokens < _WAITING_TOKENS or len(self._waiting) < 2
                 ):
                     if (request := next(requests, None)) is None:
                         break
                     self.submit(request)
-                    tokens += request.most_tokens if request.continuations else len(request.prompt)
+                    tokens += request.given_tokens
                 if not self.is_busy:
                     return
                 yield self.step()
         finally:
-            self._packing.clear()
+            self.clear()
+
+    def clear(self) -> None:
+        """Forgets every request and frees every cache. It is as good as new after any error."""
+        self._waiting.clear()
+        self._refused.clear()
+        self._packing.clear()
+        self._waves.clear()

@@ -46,16 +46,25 @@ class Grammars:
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
+        self._problem: str | None = None
+
+    def prepare(self) -> None:
+        """Does now all that touches the budget. If that fails, so does each schema."""
+        try:
+            _ = self._vocabulary
+        except NoriaError as error:
+            self._problem = str(error)
 
     @functools.cached_property
     def _vocabulary(self) -> Any:
+        library = _library()
         runtime, before = runtime_of(self._model), system.process_memory()
         tokenizer: Any = self._model.tokenizer
         size = max(len(tokenizer), runtime.budget.model.vocabulary)
         runtime.make_room_for(self, 2000 * size)  # its peak, with the tokenizer as JSON
         try:
             ends = end_tokens(self._model) or None
-            return _library().hf.from_tokenizer(tokenizer, size, ends)
+            return library.hf.from_tokenizer(tokenizer, size, ends)
         except (ValueError, TypeError) as error:
             raise NoriaError(
                 f"This model's tokenizer cannot follow a schema: {first_line(error)}."
@@ -67,6 +76,8 @@ class Grammars:
             )
 
     def for_schema(self, schema: object) -> "Grammar":
+        if self._problem:
+            raise NoriaError(self._problem)
         return Grammar(self._vocabulary, compile_schema(schema))
 
 

@@ -19,7 +19,10 @@ def common_length(first: Iterable[int], second: Iterable[int]) -> int:
 
 
 class Prefixes:
-    def __init__(self) -> None:
+    def __init__(self, idle_tokens: int) -> None:
+        self._idle_tokens = idle_tokens
+        self._finished: set[Segment] = set()
+        self._latest: set[Segment] = set()
         self._whole: dict[Segment, list[int]] = {}  # all the tokens of each, least recent first
 
     def __iter__(self) -> Iterator[Segment]:
@@ -33,7 +36,10 @@ class Prefixes:
         best, covered = None, 0
         for segment, tokens in self._whole.items():
             length = common_length(tokens, prompt[:-1])
-            if length >= max(covered + 1, segment.start + 1, _LEAST_AT_THE_START):
+            # A turn that shares a few words with another would keep all of that one alive.
+            is_finished = segment in self._finished and length < segment.end
+            least = min(_LEAST_FURTHER_ON, len(segment.tokens) - 1) if is_finished else 1
+            if length >= max(covered + 1, segment.start + max(1, least), _LEAST_AT_THE_START):
                 best, covered = segment, length
         shared = common_length(prompt[:-1], following[:-1])
         if shared >= covered + (_LEAST_FURTHER_ON if best else _LEAST_AT_THE_START):
@@ -44,9 +50,52 @@ class Prefixes:
         for each, _ in segment.lineage(0) if segment else ():
             self._whole[each] = self._whole.pop(each, []) or prompt[: each.end]
 
-    def drop_idle(self, in_use: set[Segment], keep: int = _MOST_IDLE) -> bool:
-        """Oldest first. A segment is never older than those that go on from it."""
-        idle = [segment for segment in self._whole if segment not in in_use]
-        for segment in idle[: max(0, len(idle) - keep)]:
-            del self._whole[segment]
-        return len(idle) > keep
+    def remember(self, segment: Segment, sequence: list[int]) -> None:
+        """Keeps a finished answer, for the conversation that may go on from it."""
+        del segment.tokens[segment.computed :]
+        self.use(segment, sequence)
+        self._finished.add(segment)
+        self._latest = {each for each, _ in segment.lineage(0)}
+
+    def is_free(self, new: Segment, in_use: set[Segment]) -> bool:
+        """Whether it can go on in its parent's place, with little lost that another could use."""
+        old = new.parent
+        return (
+            old in self._finished
+            and old not in in_use
+            and old.end - new.start <= new.start - old.start
+            and not any(segment.parent is old for segment in self._whole)
+        )
+
+    def take_over(self, new: Segment) -> Segment:
+        """So a conversation stays one segment, which is the quickest to attend to."""
+        old = new.parent
+        assert old
+        self._drop(old)
+        old.computed = new.start - old.start
+        old.tokens[old.computed :] = new.tokens
+        return old
+
+    def trim(self, in_use: set[Segment]) -> None:
+        """Keeps a few that are idle, and always the latest conversation."""
+        kept = in_use | self._latest
+        while True:
+            idle = [segment.room for segment in self._whole if segment not in kept]
+            if len(idle) <= _MOST_IDLE and (len(idle) <= 1 or sum(idle) <= self._idle_tokens):
+                return
+            self.drop_oldest(kept)
+
+    def drop_oldest(self, kept: set[Segment]) -> bool:
+        """A segment is never older than those that go on from it."""
+        if oldest := next((segment for segment in self._whole if segment not in kept), None):
+            self._drop(oldest)
+        return oldest is not None
+
+    def clear(self) -> None:
+        for segment in list(self._whole):
+            self._drop(segment)
+
+    def _drop(self, segment: Segment) -> None:
+        del self._whole[segment]
+        self._finished.discard(segment)
+        self._latest.discard(segment)

@@ -1,13 +1,21 @@
 """What the engine is asked, and what it answers."""
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from noria.errors import NoriaError
 
 if TYPE_CHECKING:
     from noria.generation.grammar import Grammar
+
+
+class Odds(NamedTuple):
+    """Log probabilities as the model gave them, before any temperature, penalty or grammar."""
+
+    chosen: float
+    likeliest: list[tuple[int, float]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +33,21 @@ class Request:
     continuations: Sequence[list[int]] = ()  # to score after the prompt, instead of generating
     images: Mapping[str, Any] | None = None  # what a processor made beside the prompt
     on_token: Callable[[int], None] | None = None
+    frequency_penalty: float = 0.0  # these three as OpenAI defines them
+    presence_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    likeliest: int | None = None  # with a number, each token has its `Odds`
+    on_odds: Callable[[Odds], None] | None = None  # called just before `on_token`
+    cancelled: threading.Event | None = None  # once it is set, the request ends after its pass
+
+    @property
+    def is_cancelled(self) -> bool:
+        return self.cancelled is not None and self.cancelled.is_set()
+
+    @property
+    def given_tokens(self) -> int:
+        """The longest sequence that is known before anything is generated."""
+        return self.most_tokens if self.continuations else len(self.prompt)
 
     @property
     def most_tokens(self) -> int:
@@ -40,6 +63,8 @@ class Result:
     limit: str | None = None  # which one: "max_tokens", "context", "memory" or "device_memory"
     log_probabilities: list[float] = field(default_factory=list)  # of each continuation
     error: NoriaError | None = None
+    odds: list[Odds] = field(default_factory=list)
+    cached_tokens: int = 0  # of the prompt, that an earlier pass had computed
 
 
 def branches(continuations: Sequence[list[int]]) -> dict[tuple[int, ...], list[int]]:

@@ -1,13 +1,15 @@
 """From logits to the next token of one answer, and whether that ends it."""
 
 import copy
+from collections import Counter
 from typing import Any
 
 import torch
 from transformers import GenerationConfig, PreTrainedModel
 
 from noria.errors import NoriaError, first_line
-from noria.generation.request import Request, Result, not_finite
+from noria.generation.drafter import Choose
+from noria.generation.request import Odds, Request, Result, not_finite
 from noria.generation.text import TextStream, end_tokens
 from noria.modeling.shape import context_limit
 
@@ -76,6 +78,33 @@ class Sampler:
         tokenizer = shared.model.tokenizer
         self._text = TextStream(tokenizer, request.prompt) if self._stops and tokenizer else None
 
+    @property
+    def sequence(self) -> list[int]:
+        return self.request.prompt + self.result.token_ids
+
+    @property
+    def tokens_left(self) -> int:
+        return self.most_tokens - len(self.result.token_ids)
+
+    def imitation(self) -> Choose | None:
+        """Chooses from a draft's logits with the very random numbers that this will draw next.
+
+        Sampling races the tokens against noise, so like distributions then give the same token.
+        """
+        if not (self._samples or self._processors):
+            return None
+        generator = (self._generator or torch.default_generator).clone_state()
+
+        def choose(logits: torch.Tensor, seen: list[int]) -> tuple[int, float]:
+            odds = self._adjust(logits[None].clone(), seen).softmax(1)
+            if self._samples and odds.isfinite().all():
+                token = int(torch.multinomial(odds, 1, generator=generator))
+            else:
+                token = int(odds.argmax())
+            return token, float(odds[0, token])
+
+        return choose
+
     def take(self, logits: torch.Tensor) -> int:
         """Chooses a token from one row. An error ends this answer, and no other."""
         try:
@@ -85,22 +114,43 @@ class Sampler:
             self.result.error, self.is_done = error, True
             return 0
         self.result.token_ids.append(token)
+        if self.request.likeliest is not None:
+            self._note_odds(logits, token, self.request.likeliest)
         if self.request.on_token:
             self.request.on_token(token)
         self.is_done = is_whole or token in self._ends or self._meets_a_stop(token)
-        if not self.is_done and len(self.result.token_ids) >= self.most_tokens:
+        if not self.is_done and not self.tokens_left:
             self.cut(self._limit)
         return token
 
     def cut(self, limit: str) -> None:
         self.result.finish_reason, self.result.limit, self.is_done = "length", limit, True
 
+    def _note_odds(self, logits: torch.Tensor, token: int, count: int) -> None:
+        odds = logits.float().log_softmax(0)
+        values, tokens = odds.topk(min(count, len(odds)))
+        likeliest = list(zip(tokens.tolist(), values.tolist(), strict=True))
+        self.result.odds.append(Odds(float(odds[token]), likeliest))
+        if self.request.on_odds:
+            self.request.on_odds(self.result.odds[-1])
+
+    def _adjust(self, scores: torch.Tensor, seen: list[int]) -> torch.Tensor:
+        """It may write to `scores`."""
+        request, changes = self.request, dict(self.request.logit_bias)
+        if request.frequency_penalty or request.presence_penalty:
+            for token, count in Counter(seen[len(request.prompt) :]).items():
+                penalty = count * request.frequency_penalty + request.presence_penalty
+                changes[token] = changes.get(token, 0.0) - penalty
+        if changes:
+            scores[0, list(changes)] += scores.new_tensor(list(changes.values()))
+        if self._processors:
+            scores = self._processors(torch.tensor([seen], device="cpu"), scores)
+        return scores
+
     def _choose(self, scores: torch.Tensor) -> int:
         if self._matcher:
             scores = self._matcher.restrict(scores)
-        if self._processors:
-            seen = torch.tensor([self.request.prompt + self.result.token_ids], device="cpu")
-            scores = self._processors(seen, scores)
+        scores = self._adjust(scores, self.sequence)
         best, token = scores.max(1)
         if not best.isfinite():
             raise not_finite()

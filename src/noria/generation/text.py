@@ -1,12 +1,18 @@
 """Between text and tokens."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from transformers import PreTrainedModel
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from noria.errors import NoriaError, first_line
+from noria.errors import ContextError, NoriaError, first_line
 from noria.generation.request import Result
+from noria.modeling.shape import context_limit
+
+_MOST_CHARACTERS_PER_TOKEN = 40
+_BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
 def tokenizer_of(model: PreTrainedModel) -> Any:
@@ -29,19 +35,34 @@ def encode_prompt(tokenizer: Any, prompt: str, raw: bool) -> list[int]:
     return encode_text(tokenizer, prompt, is_templated)
 
 
-def render_chat(tokenizer: Any, turns: Sequence[Mapping[str, Any]], direct: bool = False) -> str:
+def render_chat(
+    tokenizer: Any, turns: Sequence[Mapping[str, Any]], direct: bool = False, tools: object = None
+) -> str:
     """Up to where the model answers. If `direct`, a model that can is asked not to think first."""
+    if not tokenizer.chat_template:
+        lines = (f"{turn['role'].capitalize()}: {turn['content']}\n\n" for turn in turns)
+        return "".join(lines) + "Assistant:"
     options = {"enable_thinking": False} if direct else {}
     try:
         return str(
             tokenizer.apply_chat_template(
-                turns, add_generation_prompt=True, tokenize=False, **options
+                turns, add_generation_prompt=True, tokenize=False, tools=tools, **options
             )
         )
     except Exception as error:  # a template is a program, and may raise anything
         raise NoriaError(
-            f"The model's chat template failed: {first_line(error)}. Use --raw to skip it."
+            f"The model's chat template failed: {first_line(error)}. Change the messages, or give "
+            "plain text: with --raw, or as a text completion."
         ) from error
+
+
+def check_characters(model: PreTrainedModel, text: str) -> None:
+    """Refuses what is plainly too long before it is tokenised, which takes far more memory."""
+    if (limit := context_limit(model)) and len(text) > _MOST_CHARACTERS_PER_TOKEN * limit:
+        raise ContextError(
+            f"The prompt has {len(text)} characters, and this model's context holds {limit} "
+            "tokens. Shorten it."
+        )
 
 
 def encode_text(tokenizer: Any, text: str, is_templated: bool) -> list[int]:
@@ -63,6 +84,19 @@ def decode_answer(model: PreTrainedModel, result: Result) -> str:
     ]
 
 
+def token_bytes(tokenizer: Any, token: int) -> bytes:
+    """Which may be only a part of a character."""
+    piece = tokenizer.convert_ids_to_tokens(token) if token < len(tokenizer) else None
+    if not isinstance(piece, str):
+        return piece or b""
+    if re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
+        return bytes.fromhex(piece[3:5])
+    text = tokenizer.decode([token], clean_up_tokenization_spaces=False)
+    if "\ufffd" in text and all(character in _BYTE_OF for character in piece):
+        return bytes(_BYTE_OF[character] for character in piece)
+    return (piece.replace("▁", " ") if piece.startswith("▁") else text).encode()
+
+
 class TextStream:
     """Turns tokens into text as they come, holding back a character that is not whole yet."""
 
@@ -75,7 +109,12 @@ class TextStream:
 
     def add(self, token: int) -> str:
         self._tokens.append(token)
-        return self._advance(self._decode().rstrip("\ufffd"))
+        text = self._decode()
+        new = self._advance(text.rstrip("\ufffd"))
+        if len(self._tokens) > 64 and new and self._shown == len(text):  # or the time is quadratic
+            self._tokens = self._tokens[-8:]
+            self._shown = len(self._decode())
+        return new
 
     def finish(self, tokens: Sequence[int] = ()) -> str:
         self._tokens += tokens

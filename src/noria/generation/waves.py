@@ -16,7 +16,7 @@ from transformers import LogitsProcessorList, PreTrainedModel, StoppingCriteriaL
 from noria.errors import BudgetError
 from noria.generation.request import Request, Result, branches, not_finite
 from noria.generation.sampling import Sampler, Samplers
-from noria.modeling.cache import has_standard_cache
+from noria.modeling.cache import cached_tokens, has_standard_cache
 from noria.modeling.loader import runtime_of
 from noria.modeling.passes import in_parts
 from noria.planning.context import largest, ring_room
@@ -29,17 +29,20 @@ UNPADDED: frozenset[str] = frozenset()
 ALONE: frozenset[str] = frozenset()
 # The sampler applies the model's settings, so `generate` must not.
 _NEUTRAL = {
-    "do_sample": False, "num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False,
+    "do_sample": False, "num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": True,
     "repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "min_length": 0, "min_new_tokens": None,
     "max_length": None, "eos_token_id": None, "stop_strings": None, "cache_implementation": None,
     "sequence_bias": None, "guidance_scale": None, "exponential_decay_length_penalty": None,
-    "prompt_lookup_num_tokens": None, "max_time": None,
+    "prompt_lookup_num_tokens": None, "max_time": None, "output_scores": False,
+    "output_logits": False,
 }  # fmt: skip
 
 
 class Waves:
-    def __init__(self, model: PreTrainedModel, samplers: Samplers) -> None:
+    def __init__(self, model: PreTrainedModel, samplers: Samplers, remembers: bool) -> None:
         self.tokens_computed = 0
+        self._remembers = remembers and has_standard_cache(model) and not model.is_remote_code()
+        self.clear()
         self._model, self._samplers, self._runtime = model, samplers, runtime_of(model)
         kind = model.config.get_text_config().model_type
         self._is_alone = kind in ALONE
@@ -57,16 +60,29 @@ class Waves:
         rest = [request for request in waiting if request not in wave]
         waiting.clear()
         waiting.extend(rest)
-        return self._run(list(wave))
+        samplers = {r: self._samplers.start(r) for r in wave if not r.continuations}
+        return self._run(list(wave), samplers)
 
-    def _run(self, wave: list[Request]) -> list[Result]:
+    def clear(self) -> None:
+        self._memory: tuple[list[int], object] = [], None  # a lone row's tokens, and their cache
+
+    def _run(self, wave: list[Request], samplers: dict[Request, Sampler]) -> list[Result]:
+        left = [samplers[r] for r in wave if r in samplers and not samplers[r].is_done]
         try:
             with torch.inference_mode(), self._runtime.explaining_out_of_memory():
-                return self._score(wave) if wave[0].continuations else self._generate(wave)
+                if wave[0].continuations:
+                    return self._score(wave)
+                if left:
+                    self._generate(left)
+            return [samplers[request].result for request in wave]
         except BudgetError as error:
+            if len(wave) == 1 and left and left[0].result.token_ids:
+                self._cut_for_memory(left[0])
+                return [left[0].result]
             if len(wave) == 1:
                 return [Result(wave[0], error=error.with_traceback(None))]
-        return [*self._run(wave[: len(wave) // 2]), *self._run(wave[len(wave) // 2 :])]
+        half = len(wave) // 2
+        return [*self._run(wave[:half], samplers), *self._run(wave[half:], samplers)]
 
     def _choose(self, first: Request, others: list[Request]) -> dict[Request, None]:
         def is_plain(request: Request) -> bool:
@@ -83,14 +99,9 @@ class Waves:
             if request is not first and is_plain(request) and distance(request) <= allowed
             and bool(request.continuations) == bool(first.continuations)
         ]  # fmt: skip
-        near = (
-            [first, *sorted(near, key=distance)]
-            if is_plain(first) and not self._is_alone
-            else [first]
-        )
-        return dict.fromkeys(
-            near[: 1 + largest(1, len(near) - 1, lambda n: self._fits(near[: n + 1]))]
-        )
+        near = sorted(near, key=distance) if is_plain(first) and not self._is_alone else []
+        count = largest(1, len(near), lambda n: self._fits([first, *near[:n]]))
+        return dict.fromkeys([first, *near[:count]])
 
     def _fits(self, wave: list[Request]) -> bool:
         tokens, context = max(len(r.prompt) for r in wave), max(r.most_tokens for r in wave)
@@ -107,48 +118,55 @@ class Waves:
         budget, needs = self._runtime.budget, self._runtime.needs(shape)
         return budget.fits(needs + ring_room(budget, budget.spare(budget.short_needs())))
 
-    def _generate(self, wave: list[Request]) -> list[Result]:
+    def _generate(self, samplers: list[Sampler]) -> None:
+        """Goes on from where each one is, so a wave that outgrew the budget can be split."""
         model, device = self._model, self._runtime.device
-        samplers, length = [self._samplers.start(r) for r in wave], max(len(r.prompt) for r in wave)
+        rows = [sampler.sequence for sampler in samplers]
+        length, fed = max(map(len, rows)), [0] * len(rows)
         # Any token will do under the mask, and a row's own is never an image's or out of range.
-        ids = [r.prompt[:1] * (length - len(r.prompt)) + r.prompt for r in wave]
-        mask = [[0] * (length - len(r.prompt)) + [1] * len(r.prompt) for r in wave]
+        ids = [row[:1] * (length - len(row)) + row for row in rows]
+        mask = [[0] * (length - len(row)) + [1] * len(row) for row in rows]
         options: dict[str, Any] = {"attention_mask": torch.tensor(mask, device=device), **_NEUTRAL}
         if hasattr(model.config.get_text_config(), "use_cache"):
-            options["use_cache"] = (
-                True  # checkpoints often keep the False that they were trained with
-            )
-        for name, value in (wave[0].images or {}).items():
+            options["use_cache"] = True  # checkpoints often keep the False of their training
+        for name, value in (samplers[0].request.images or {}).items():
             if isinstance(value, torch.Tensor) and name != "input_ids":
                 options[name] = value.to(device, model.dtype if value.is_floating_point() else None)
+        remembers = self._remembers and len(rows) == 1 and not samplers[0].request.images
+        known, cache = self._memory if remembers else ([], None)
+        self.clear()
+        if known and known == rows[0][:-1][: len(known)]:
+            options["cache"] = cache
+            fed[0] = samplers[0].result.cached_tokens = len(known)
+        del cache
+
+        def is_over(sampler: Sampler) -> bool:
+            return sampler.is_done or sampler.request.is_cancelled
 
         def choose(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
             forced = torch.full_like(scores, -torch.inf)
             for row, sampler in enumerate(samplers):
-                if not sampler.is_done:
-                    self.tokens_computed += (
-                        1 if sampler.result.token_ids else len(sampler.request.prompt)
-                    )
-                forced[row, ids[row][-1] if sampler.is_done else sampler.take(scores[row])] = 0
+                token = ids[row][-1]
+                if not is_over(sampler):
+                    self.tokens_computed += len(sampler.sequence) - fed[row]
+                    fed[row], token = len(sampler.sequence), sampler.take(scores[row])
+                forced[row, token] = 0
             return forced
 
         def are_done(so_far: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-            is_over = all(sampler.is_done for sampler in samplers)
-            return so_far.new_full((len(so_far),), is_over, dtype=torch.bool)
+            return so_far.new_full((len(so_far),), all(map(is_over, samplers)), dtype=torch.bool)
 
-        try:
-            model.generate(  # type: ignore[operator]
-                torch.tensor(ids, device=device),
-                max_new_tokens=max(sampler.most_tokens for sampler in samplers),
-                logits_processor=LogitsProcessorList([choose]),
-                stopping_criteria=StoppingCriteriaList([are_done]),
-                **options,
-            )
-        except BudgetError:
-            if len(wave) > 1 or not samplers[0].result.token_ids:
-                raise
-            self._cut_for_memory(samplers[0])
-        return [sampler.result for sampler in samplers]
+        out = model.generate(  # type: ignore[operator]
+            torch.tensor(ids, device=device),
+            max_new_tokens=max(sampler.tokens_left for sampler in samplers),
+            logits_processor=LogitsProcessorList([choose]),
+            stopping_criteria=StoppingCriteriaList([are_done]),
+            **options,
+        )
+        if remembers and not samplers[0].result.error:
+            known = out.sequences[0, :-1].tolist()
+            if cached_tokens(out.cache) == len(known):
+                self._memory = known, out.cache
 
     def _cut_for_memory(self, sampler: Sampler) -> None:
         stage = self._runtime.stage

@@ -18,6 +18,12 @@ def has_standard_cache(model: PreTrainedModel) -> bool:
     )
 
 
+def cached_tokens(cache: object) -> int:
+    layers = getattr(cache, "layers", ())
+    counted = next((layer for layer in layers if hasattr(layer, "get_seq_length")), None)
+    return 0 if counted is None else int(counted.get_seq_length())
+
+
 def cache_bytes(cache: object) -> int:
     values = tree_leaves([vars(layer) for layer in getattr(cache, "layers", ())])
     storages = {value.untyped_storage() for value in values if type(value) is torch.Tensor}

@@ -102,8 +102,8 @@ def _device_total(options: Options, device: Accelerator | Card) -> int:
 
 def _host_budget(blueprint: Blueprint, options: Options, fixed: int) -> Budget:
     tiling, model = blueprint.tiling, blueprint.skeleton
-    tokenizer = tokenizer_bytes(blueprint)
-    fixed += tokenizer + streaming_overhead(tiling) + _SLACK_BYTES
+    tokenizer = tokenizer_bytes(blueprint) * options.with_tokenizer
+    fixed += options.reserved + tokenizer + streaming_overhead(tiling) + _SLACK_BYTES
     fixed += _WEIGHT_BYTES * len(blueprint.streamed)
     budget = Budget(options.total_memory(), fixed, options.whole_process, tiling, blueprint.shape)
     if not options.whole_process:

@@ -94,7 +94,9 @@ def runtime_of(model: object) -> Runtime:
 def _attach_tokenizer(blueprint: Blueprint, budget: Budget, options: Options) -> Budget:
     """Returns the budget, corrected if the tokenizer is larger than was estimated."""
     before = system.process_memory()
-    tokenizer = load_tokenizer(blueprint, options.trust_remote_code)
+    tokenizer = (
+        load_tokenizer(blueprint, options.trust_remote_code) if options.with_tokenizer else None
+    )
     vars(blueprint.skeleton)["tokenizer"] = tokenizer
     if tokenizer is None:
         return budget

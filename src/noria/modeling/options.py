@@ -23,7 +23,7 @@ _DTYPES = {
 
 @dataclass(frozen=True)
 class Options:
-    """The arguments of `noria.load`, then those for the command, the tests and the ablation."""
+    """The arguments of `noria.load`, then those for the command, drafts, tests and ablation."""
 
     memory: int | str | None = None
     device: str | int | torch.device | Accelerator = "auto"
@@ -34,6 +34,8 @@ class Options:
     device_memory: int | str | None = None
 
     whole_process: bool = False
+    reserved: int = 0  # of the budget, for a draft
+    with_tokenizer: bool = True
     trace: Trace | None = None
     prefetch: bool = True
     tile_bytes: int | None = None

@@ -37,6 +37,12 @@ class Segment:
     def end(self) -> int:
         return self.start + len(self.tokens)
 
+    @property
+    def room(self) -> int:
+        """The tokens that its cache has, or is about to have, memory for."""
+        keys = next(iter(self.layers.values()))[0].shape[2] if self.layers else 0
+        return max(keys, round_up(len(self.tokens), KV_STEP))
+
     def lineage(self, end: int) -> Iterator[tuple["Segment", int]]:
         """From itself back to the root, each with how many of its tokens come before `end`."""
         segment: Segment | None = self

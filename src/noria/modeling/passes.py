@@ -3,16 +3,19 @@
 A pair of hooks would not do: torch skips the closing one on Ctrl-C.
 """
 
+import contextlib
 import functools
 import inspect
+import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from transformers import Cache, PreTrainedModel
 
-from noria.errors import NoriaError
+from noria.errors import ContextError, NoriaError
+from noria.modeling.cache import cached_tokens
 from noria.modeling.long import LongCall, is_long
 from noria.modeling.remote import outdated
 from noria.modeling.runtime import Runtime
@@ -43,6 +46,17 @@ def in_parts(model: PreTrainedModel, ids: torch.Tensor, keep: int) -> Iterator[t
     yield from watcher.in_parts(model, ids, keep)
 
 
+@contextlib.contextmanager
+def detoured(model: PreTrainedModel, detour: Callable[..., Any] | None) -> Iterator[None]:
+    """This thread's calls of the model go to `detour`, which is first given the real `forward`."""
+    local = _Pass.detours
+    before, local.current = getattr(local, "current", None), detour and (model, detour)
+    try:
+        yield
+    finally:
+        local.current = before
+
+
 def _reorder_cache(runtime: Runtime, cache: Cache, beams: torch.LongTensor) -> Cache:
     """Beam search replaces the whole cache between passes, which could double the heap."""
     if not hasattr(cache, "reorder_cache"):
@@ -59,6 +73,8 @@ def _reorder_cache(runtime: Runtime, cache: Cache, beams: torch.LongTensor) -> C
 class _Pass:
     """Stands in for a method of a module."""
 
+    detours = threading.local()
+
     def __init__(self, module: PreTrainedModel, method: str, kind: str, runtime: Runtime) -> None:
         # Weakly, so that dropping the model frees its memory at once, not at the next collection.
         self._module = weakref.ref(module)
@@ -73,6 +89,10 @@ class _Pass:
         module, runtime = self._module(), self._runtime
         if module is None:
             raise NoriaError("The model is gone. Keep a reference to it, not only to its forward.")
+        detour = getattr(self.detours, "current", None)
+        if detour and detour[0] is module and self.__name__ == "forward":
+            with detoured(module, None):
+                return detour[1](self, *args, **kwargs)
         method = getattr(type(module), self.__name__)
         runtime.check_usable()
         with runtime.lock:
@@ -112,10 +132,8 @@ class _Pass:
     def in_parts(
         self, model: PreTrainedModel, ids: torch.Tensor, keep: int
     ) -> Iterator[torch.Tensor]:
-        runtime, call = (
-            self._runtime,
-            {"input_ids": ids, "use_cache": False, "logits_to_keep": keep},
-        )
+        runtime = self._runtime
+        call = {"input_ids": ids, "use_cache": False, "logits_to_keep": keep}
         with runtime.lock:
             runtime.check_usable()
             shape = self._shape(model, call, None)
@@ -135,7 +153,7 @@ class _Pass:
         batch, tokens = inputs.shape[:2]
         if not batch * tokens:
             raise NoriaError("The prompt is empty. Give at least one token.")
-        context = tokens + _cached_tokens(cache)
+        context = tokens + cached_tokens(cache)
         self._check_length(call, tokens, context)
         preallocated = cache is not None and cache.is_compileable
         if cache is not None and preallocated:
@@ -182,7 +200,7 @@ class _Pass:
 
 
 def too_long(tokens: int, limit: int) -> NoriaError:
-    return NoriaError(
+    return ContextError(
         f"The prompt has {tokens} tokens, and this model's context holds {limit}. Shorten it."
     )
 
@@ -190,10 +208,3 @@ def too_long(tokens: int, limit: int) -> NoriaError:
 def _cache_in(values: Any) -> Cache | None:
     values = values.values() if isinstance(values, dict) else values
     return next((value for value in values if isinstance(value, Cache)), None)
-
-
-def _cached_tokens(cache: Cache | None) -> int:
-    """Layers that are recurrent keep no count."""
-    layers = getattr(cache, "layers", ())
-    counted = next((layer for layer in layers if hasattr(layer, "get_seq_length")), None)
-    return 0 if counted is None else int(counted.get_seq_length())

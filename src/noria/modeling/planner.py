@@ -48,6 +48,7 @@ def plan_model(
     with explaining_out_of_memory(budget):
         rates = plan.Rates(disk, *_compute_rates(blueprint, device))
     decoding = plan.estimate_decoding(budget, context, rates)
+    lookup, draft, draft_bytes = plan.estimate_drafts(budget, context, rates)
     stored = blueprint.stored
     result = plan.Plan(
         model=source.name,
@@ -66,6 +67,9 @@ def plan_model(
         limit=decoding.limit,
         disk_rate=rates.disk,
         curve=plan.speed_curve(budget, context, rates),
+        lookup_speedup=lookup,
+        draft_speedup=draft,
+        draft_bytes=draft_bytes,
     )
     if not isinstance(budget, DeviceBudget):
         return result

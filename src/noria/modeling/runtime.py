@@ -46,6 +46,8 @@ class Stats:
     device_memory: int = 0  # its budget
     device_resident_bytes: int = 0
     bytes_copied: int = 0  # to the device, since the model was loaded
+    drafted_tokens: int = 0  # guesses that passes have checked, since then too
+    accepted_tokens: int = 0  # those that came true
 
 
 @contextlib.contextmanager
@@ -80,6 +82,8 @@ class Runtime:
         self.in_pass = False
         self.may_pack = True  # until a pass shows otherwise
         self.tokens_seen = 0  # by all passes so far
+        self.drafted_tokens = self.accepted_tokens = 0
+        self.draft: Runtime | None = None  # a draft model's, which is closed with this one
         self.pass_tokens = 0  # in the one under way
         self.pass_started: float | None = None
         self._plain_bytes, self._trace = plain_bytes, trace
@@ -109,6 +113,8 @@ class Runtime:
             device_memory=budget.device_limit if isinstance(budget, DeviceBudget) else 0,
             device_resident_bytes=self._plain_bytes + device if self.stage else 0,
             bytes_copied=self.stage.uplink.bytes_copied if self.stage else 0,
+            drafted_tokens=self.drafted_tokens,
+            accepted_tokens=self.accepted_tokens,
         )
 
     def close(self) -> None:
@@ -118,6 +124,8 @@ class Runtime:
             if self.in_pass:  # of this very thread, which is still using the memory
                 raise NoriaError("A model cannot be closed from inside one of its own passes.")
             self._release()
+            if self.draft:
+                self.draft.close()
         self.heap.trim()
 
     def check_usable(self) -> None:

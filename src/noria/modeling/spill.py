@@ -160,8 +160,8 @@ class _InBlocks:
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise NoriaError(
             "This KV cache has outgrown the memory budget, and can now only be added to. Beam "
-            "search, "
-            "assisted generation, copying and cropping need a larger budget for this context."
+            "search, assisted generation, copying and cropping need a larger budget for this "
+            "context."
         )
 
     crop = reorder_cache = batch_repeat_interleave = batch_select_indices = reset = _refuse

@@ -3,18 +3,24 @@
 import math
 from dataclasses import dataclass, replace
 
-from noria.planning.budget import MOST_RING_TILES, SHORT_CONTEXT, Budget
+from noria.planning import pace
+from noria.planning.budget import MOST_RING_TILES, SHORT_CONTEXT, Budget, Placement
 from noria.planning.device import DeviceBudget
 from noria.planning.footprint import PassShape
+from noria.sizes import MIB
 
 ASSUMED_DISK_RATE = 2e9  # an ordinary NVMe disk
 # For a card that is not here: a modest one, on 16 lanes of PCIe 3.
 ASSUMED_CARD_RATES = 250e9, 10e12, 12e9
+ASSUMED_CPU_RATES = 20e9, 150e9  # until passes have been timed
 # Measured on Llama shapes: transformers' Python and small operators, between the products.
 _LAYER_SECONDS = 0.6e-3
 # The share of the second slowest stage that the slowest does not hide. They compete for memory
 # bandwidth, and the rings are finite.
 _UNHIDDEN = 0.15
+# A typical draft, after SmolLM2's 135M for its 1.7B: how often it is right, and its size.
+_DRAFT_CHANCE, _DRAFT_LAYERS, _LOOKUP_CHANCE = 0.78, 28, 0.85
+_LEAST_DRAFT_BYTES, _MOST_DRAFT_BYTES, _DRAFT_SHARE = 320 * MIB, 2560 * MIB, 0.08
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,10 @@ class Plan:
     copied_bytes_per_token: int = 0  # to the device
     copy_rate: float | None = None
     device_measured: bool = True  # False for a card that is not here, whose rates are assumed
+    # Over plain decoding. Lookup's is for an answer that repeats much of its prompt.
+    lookup_speedup: float = 1.0
+    draft_speedup: float = 1.0  # with a small relative of `draft_bytes`, in this budget
+    draft_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -120,6 +130,36 @@ def estimate_prompt_rate(budget: Budget, decoding: Decoding, rates: Rates) -> fl
     copies = (everything - decoding.device_bytes) / rates.copy
     compute = 2 * 512 * active_weights(budget) / rates.flops
     return 512 / max(decoding.seconds, reads, copies, compute)
+
+
+def pass_cost(budget: Budget, placement: Placement, rates: Rates) -> pace.PassCost:
+    work = pace.multiplied(budget)
+    return pace.PassCost(
+        work,
+        pace.streamed(budget, placement),
+        one_token=work.over(1) / rates.compute + max(1, budget.model.layers) * _LAYER_SECONDS,
+        each_token=2 * max(1, active_weights(budget)) / rates.flops,
+        per_byte=1 / rates.disk,
+    )
+
+
+def estimate_drafts(budget: Budget, context: int, rates: Rates) -> tuple[float, float, int]:
+    """The last three fields of a `Plan`."""
+    needs = budget.short_needs(max(context, SHORT_CONTEXT))
+
+    def cost_in(budget: Budget) -> pace.PassCost:
+        return pass_cost(budget, budget.place(needs, f"{context} tokens"), rates)
+
+    plain = cost_in(budget)
+    lookup = pace.speed_up(plain, plain.seconds(1), _LOOKUP_CHANCE, 0)
+    nbytes = int(_DRAFT_SHARE * plain.multiplied.over(1))
+    nbytes = min(max(nbytes, _LEAST_DRAFT_BYTES), _MOST_DRAFT_BYTES)
+    if not (beside := replace(budget, fixed=budget.fixed + nbytes)).fits(needs):
+        return lookup, 1.0, nbytes
+    # A draft runs on the CPU.
+    step = nbytes / min(rates.compute, 4 * ASSUMED_CPU_RATES[0]) + _DRAFT_LAYERS * _LAYER_SECONDS
+    draft = pace.speed_up(cost_in(beside), plain.seconds(1), _DRAFT_CHANCE, step)
+    return lookup, max(1.0, draft), nbytes
 
 
 def speed_curve(budget: Budget, context: int, rates: Rates, steps: int = 8) -> tuple[Point, ...]:

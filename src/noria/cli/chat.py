@@ -1,0 +1,151 @@
+"""`noria chat`: a conversation in the terminal."""
+
+import contextlib
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from noria.cli import shared
+from noria.cli.progress import Progress
+from noria.errors import NoriaError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+    from noria.generation.conversation import Conversation
+
+_HELP = (
+    "Ctrl-C stops a reply, and Alt-Enter starts a new line. /clear starts again, and /exit ends."
+)
+
+
+def chat(
+    model: shared.Model,
+    system_prompt: shared.System = None,
+    max_tokens: Annotated[int, typer.Option(min=1, help="The longest reply.")] = 1024,
+    temperature: shared.Temperature = None,
+    seed: shared.Seed = None,
+    draft: shared.Draft = "lookup",
+    memory: shared.Memory = None,
+    threads: shared.Threads = None,
+    device: shared.Device = "auto",
+    device_memory: shared.DeviceMemory = None,
+    dtype: shared.Dtype = None,
+    revision: shared.Revision = None,
+    trust_remote_code: shared.TrustRemoteCode = False,
+) -> None:
+    """Talk to a model. Earlier turns are never computed again."""
+    read = _line_editor() if (is_live := sys.stdin.isatty()) else _piped_lines()
+    options = shared.start(
+        memory, threads, device, dtype, revision, trust_remote_code, device_memory=device_memory
+    )
+    from noria.generation.conversation import Conversation
+    from noria.generation.request import Request
+    from noria.generation.text import tokenizer_of
+
+    with shared.loaded(model, options, draft) as loaded:
+        conversation = Conversation(loaded, system_prompt, Request([], max_tokens, temperature))
+        shared.seed_sampling(seed)
+        if not tokenizer_of(loaded).chat_template:
+            _say(f"{model} has no chat template, so it may not have been trained to converse.")
+        if is_live:
+            _say(_HELP)
+        while (text := read()) is not None and (text := text.strip()) not in ("/exit", "/quit"):
+            if text == "/clear":
+                conversation.clear()
+                _say("The conversation starts again.")
+            elif text == "/help":
+                _say(_HELP)
+            elif text:
+                try:
+                    _reply(loaded, conversation, text)
+                except NoriaError as error:
+                    if not is_live:
+                        raise
+                    _say(f"error: {error} The conversation is kept; /clear starts again.")
+
+
+def _say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def _line_editor() -> Callable[[], str | None]:
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.key_binding import KeyBindings
+    from prompt_toolkit.output import create_output
+
+    keys = KeyBindings()
+    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    session = PromptSession[str]("> ", key_bindings=keys, output=create_output(sys.stderr))
+
+    def read() -> str | None:
+        try:
+            return session.prompt()
+        except KeyboardInterrupt:  # one too many for a reply must not lose the conversation
+            _say("Ctrl-D or /exit ends the conversation.")
+            return ""
+        except EOFError:
+            return None
+
+    return read
+
+
+def _piped_lines() -> Callable[[], str | None]:
+    """A turn for each line."""
+    lines = shared.read_stdin()
+    return lambda: next(lines, None)
+
+
+@contextlib.contextmanager
+def _stoppable(progress: Progress) -> Iterator[threading.Event]:
+    """Ctrl-C lets the pass end, which keeps the cache. A second one does not wait."""
+    cancelled = threading.Event()
+
+    def interrupt(*_: object) -> None:
+        if cancelled.is_set():
+            raise KeyboardInterrupt
+        cancelled.set()
+        progress.relabel("stopping; Ctrl-C again stops at once")
+
+    before = signal.signal(signal.SIGINT, interrupt)
+    try:
+        with contextlib.suppress(KeyboardInterrupt):
+            yield cancelled
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+def _reply(model: "PreTrainedModel", conversation: "Conversation", text: str) -> None:
+    from noria.generation.text import TextStream
+    from noria.modeling.loader import runtime_of
+
+    prompt, runtime = conversation.prompt_for(text), runtime_of(model)
+    stream, times, result = TextStream(model.tokenizer, prompt), list[float](), None
+    start, passes = time.perf_counter(), runtime.stats().passes
+    new = max(1, len(prompt) - len(conversation.tokens))
+    with Progress(runtime, "reading", new) as progress:
+
+        def on_token(token: int) -> None:
+            times.append(time.perf_counter())
+            if not cancelled.is_set():
+                progress.expect("next token")
+            progress.write(stream.add(token))
+
+        try:
+            with _stoppable(progress) as cancelled:
+                result = conversation.reply(text, prompt, on_token, cancelled)
+        finally:
+            progress.write(stream.finish() + "\n")
+
+    if cancelled.is_set():
+        _say("Stopped." if times else "Stopped before the reply began, so that message is dropped.")
+    elif result and result.limit:
+        _say(shared.cut_short(result.limit))
+    if times:
+        speed = shared.format_speed((times[-1] - start) / len(times))
+        _say(f"[{len(times)} tokens in {runtime.stats().passes - passes} passes, {speed}]")

@@ -1,0 +1,61 @@
+"""`noria serve`: the OpenAI API over one model."""
+
+import contextlib
+import sys
+from typing import Annotated
+
+import typer
+
+from noria.cli import shared
+from noria.errors import NoriaError
+from noria.server.limits import Limits
+from noria.sizes import format_budget, parse_size
+
+
+def serve(
+    model: shared.Model,
+    host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    api_key: Annotated[
+        str | None,
+        typer.Option(metavar="KEY", envvar="NORIA_API_KEY", help="What clients must send."),
+    ] = None,
+    max_tokens: Annotated[
+        int, typer.Option(min=1, help="The longest answer, for a call that sets none.")
+    ] = Limits.max_tokens,
+    max_queue: Annotated[
+        int, typer.Option(min=1, help="The most requests that may be running or waiting.")
+    ] = Limits.requests,
+    max_body: Annotated[
+        str, typer.Option(metavar="SIZE", help="The largest body of a call.")
+    ] = format_budget(Limits.body_bytes),
+    draft: shared.Draft = "lookup",
+    memory: shared.Memory = None,
+    threads: shared.Threads = None,
+    device: shared.Device = "auto",
+    device_memory: shared.DeviceMemory = None,
+    dtype: shared.Dtype = None,
+    revision: shared.Revision = None,
+    trust_remote_code: shared.TrustRemoteCode = False,
+) -> None:
+    """Serve the OpenAI API. Calls that overlap share their passes."""
+    if api_key is not None and not (api_key.strip() == api_key != "" and api_key.isascii()):
+        raise typer.BadParameter("it must be ASCII, and not blank.", param_hint="--api-key")
+    limits = Limits(api_key, parse_size(max_body, "--max-body"), max_queue, max_tokens)
+    options = shared.start(
+        memory, threads, device, dtype, revision, trust_remote_code, device_memory=device_memory
+    )
+    try:
+        from noria.server.serving import Server, listen, url_of
+    except ModuleNotFoundError as error:
+        raise NoriaError(
+            f"The server needs {error.name}. Install it with `pip install 'noria[serve]'`."
+        ) from None
+
+    with (
+        listen(host, port, limits) as listener,
+        shared.loaded(model, options, draft) as loaded,
+        contextlib.closing(Server(loaded, limits)) as server,
+    ):
+        print(f"Serving {loaded.name_or_path} at {url_of(listener)}", file=sys.stderr, flush=True)
+        server.run([listener])

@@ -1,0 +1,34 @@
+"""Compressed copies that Noria keeps for itself, each tied to the weights that it was made from."""
+
+import hashlib
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from noria.compression.compress import compress, entries_of, identity_of
+from noria.modeling.blueprint import Blueprint
+from noria.modeling.options import Options
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "noria")
+    return Path(os.environ.get("NORIA_CACHE") or default).expanduser()
+
+
+def compressed_bytes(blueprint: Blueprint, target: str) -> int:
+    return sum(entry.nbytes for entry in entries_of(blueprint, target))
+
+
+def cached_copy(
+    blueprint: Blueprint, target: str, options: Options, report: Callable[[float, float], None]
+) -> Path:
+    """Makes it unless it is there. The original is downloaded, since the caller runs that too."""
+    source = blueprint.source
+    source.fetch(blueprint.files)
+    digest = hashlib.sha256(identity_of(blueprint).encode()).hexdigest()[:16]
+    label = re.sub(r"[^\w.-]", "-", Path(source.name).name)[:80]
+    folder = cache_folder() / f"{label}-{target}-{digest}"
+    if not (folder / "config.json").exists():  # it is written last
+        compress(source.name, folder, target, options, report)
+    return folder

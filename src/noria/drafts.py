@@ -1,0 +1,147 @@
+"""Loads a model with its draft, both in one budget."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from transformers import DynamicCache, PreTrainedModel
+
+from noria import system
+from noria.checkpoint.hub import find_source
+from noria.compression.copies import cached_copy, compressed_bytes
+from noria.errors import BudgetError, NoriaError
+from noria.generation.ahead import speculate
+from noria.generation.drafter import Drafter
+from noria.generation.speculation import Speculator
+from noria.modeling import rollback
+from noria.modeling.blueprint import Blueprint, draw_blueprint
+from noria.modeling.cache import has_standard_cache
+from noria.modeling.costs import make_budget
+from noria.modeling.loader import load_model, runtime_of
+from noria.modeling.options import Options
+from noria.modeling.tokenizer import load_tokenizer
+from noria.planning.budget import Budget
+from noria.planning.draft import draft_bytes
+from noria.sizes import format_size
+
+Name = str | os.PathLike[str]
+_SAMPLED_TOKENS, _LEAST_AGREEMENT = 1000, 0.95  # relatives differ in a few added tokens
+
+
+def load_with_draft(
+    name: Name,
+    options: Options,
+    draft: Name | None,
+    report: Callable[[float, float], None] = lambda done, total: None,
+) -> PreTrainedModel:
+    """`report` follows the making of a 4-bit copy."""
+    if not isinstance(draft, str | os.PathLike | None):
+        raise NoriaError(
+            f"draft cannot be a {type(draft).__name__}. Give a model's hub id or folder, or "
+            '"lookup", "self" or "none".'
+        )
+    if draft in (None, "none", "lookup"):
+        model = load_model(name, options)
+        if draft == "lookup":
+            speculate(model, Speculator(runtime_of(model), None))
+        return model
+
+    assert draft is not None
+    # A share of what is free would shrink as the first of the two is loaded.
+    options = replace(options, memory=options.total_memory())
+    own = Options(device="cpu", token=options.token, with_tokenizer=False)
+    own = replace(own, trust_remote_code=options.trust_remote_code)
+    source, budget = _prepare(name, options, draft, own, report)
+    nbytes = _bytes_of(budget)
+    with contextlib.ExitStack() as on_failure:
+        model = load_model(name, replace(options, reserved=nbytes))
+        runtime = on_failure.enter_context(contextlib.closing(runtime_of(model)))
+        # Its cushion is for torch's code, which the large model's budget has paid for.
+        small = load_model(source, replace(own, memory=nbytes + budget.cushion))
+        runtime.draft = runtime_of(small)
+        _check_rollback(small, draft)
+        speculate(model, Speculator(runtime, Drafter(small, runtime.budget.model.vocabulary)))
+        on_failure.pop_all()
+    return model
+
+
+def _prepare(
+    name: Name, options: Options, draft: Name, own: Options, report: Callable[[float, float], None]
+) -> tuple[Name, Budget]:
+    """Where the draft is, and its budget. All that can refuse it comes before any download."""
+    large = draw_blueprint(find_source(name, options.revision, options.token), options)
+    budget = make_budget(large, options)
+    source: Name = draft
+    if draft == "self":
+        is_exact = not large.quantisation or large.quantisation.get("format") == "lossless"
+        if large.source.gguf or not is_exact:
+            raise NoriaError(
+                f"{large.source.name} is GGUF or quantised, so it has no 4-bit copy to be its "
+                f"draft. Give a smaller model as {options.name('draft')}, or lookup."
+            )
+        saved = sum(tensor.nbytes for tensor in large.stored) - compressed_bytes(large, "4bit")
+        _check_room(budget, _bytes_of(make_budget(large, own)) - saved, "its 4-bit copy")
+        source = cached_copy(large, "4bit", options, report)
+    small = draw_blueprint(find_source(source, None, options.token), own)
+    if draft != "self":
+        _check_vocabulary(large, small, options)
+    small_budget = make_budget(small, own)
+    _check_room(budget, _bytes_of(small_budget), os.fspath(draft))
+    return source, small_budget
+
+
+def _bytes_of(budget: Budget) -> int:
+    return draft_bytes(budget) + rollback.recording_bytes(budget, rollback.most_guesses(budget))
+
+
+def _check_room(budget: Budget, nbytes: int, draft: str) -> None:
+    budget = replace(budget, fixed=budget.fixed + nbytes)
+    if not budget.fits(budget.short_needs()):
+        purpose = f"the model with {draft} as a draft, which must all be resident and takes"
+        error = budget.refusal(budget.short_needs(), f"{purpose} {format_size(nbytes)}")
+        raise BudgetError(f"{error} The draft lookup takes nothing.", error.needed_bytes)
+
+
+def _check_vocabulary(large: Blueprint, small: Blueprint, options: Options) -> None:
+    sizes = [blueprint.shape.vocabulary for blueprint in (large, small)]
+    ids = list(range(0, sizes[0], max(1, sizes[0] // _SAMPLED_TOKENS)))
+
+    def spellings(blueprint: Blueprint) -> list[str | None] | None:
+        """One tokenizer at a time, so that the peak is no higher than that of loading."""
+        tokenizer = load_tokenizer(blueprint, options.trust_remote_code)
+        if tokenizer is None:
+            return None
+        known = tokenizer.convert_ids_to_tokens([n for n in ids if n < len(tokenizer)])
+        return [*known, *[None] * (len(ids) - len(known))]
+
+    ours, theirs = spellings(large), spellings(small)
+    system.trim_heap()
+    if ours is None or theirs is None:
+        agreement = min(sizes) / max(sizes)
+    else:
+        agreement = sum(a == b for a, b in zip(ours, theirs, strict=True)) / len(ids)
+    if agreement < _LEAST_AGREEMENT:
+        raise NoriaError(
+            f"{small.source.name} cannot be the draft of {large.source.name}: it has another "
+            "vocabulary, so its tokens mean other things. Give a small model of the same family, "
+            "or lookup."
+        )
+
+
+@torch.inference_mode()
+def _check_rollback(small: PreTrainedModel, draft: Name) -> None:
+    """By a pass, which shows what its cache holds, and warms it up."""
+    cache = DynamicCache(config=small.config)
+    is_usual = has_standard_cache(small) and small._supports_logits_to_keep()  # type: ignore[operator]
+    if is_usual:
+        small(
+            input_ids=torch.zeros(1, 2, dtype=torch.long, device="cpu"), cache=cache, use_cache=True
+        )
+    if not (is_usual and rollback.can_roll_back(small, cache)):
+        raise NoriaError(
+            f"{Path(draft).name} cannot be a draft: a wrong guess cannot be taken back out of a "
+            f"{small.config.model_type} model's cache. Give another small model, or lookup."
+        )

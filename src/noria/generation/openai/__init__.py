@@ -1,0 +1,1 @@
+"""OpenAI's chat and text completions, for the server and for Batch files."""

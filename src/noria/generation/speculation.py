@@ -1,0 +1,140 @@
+"""Chooses the guesses that ride along in a pass.
+
+A guess never decides a token. The model's logits at its place are sampled as they would have been
+without it, and are used only if every guess before them came true. So no draft changes an answer.
+"""
+
+import contextlib
+import time
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+from transformers import PreTrainedModel
+
+from noria.generation.drafter import Choose, Drafter, choose_likeliest
+from noria.generation.lookup import look_up
+from noria.modeling.runtime import Runtime
+from noria.planning import pace, plan
+
+# By the length of the match, as far as the record of this model's guesses does not yet say.
+_LOOKUP_CHANCES = (0.15, 0.35, 0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.85, 0.85, 0.85, 0.92)
+_DRAFT_CHANCE, _CONFIDENCE_STEPS = 0.75, 8
+_PLAIN_EVERY = 64
+
+
+class Guess(NamedTuple):
+    token: int
+    chance: float
+    kinds: tuple[Hashable, ...]  # the records that its outcome counts towards
+
+
+class Context(NamedTuple):
+    """A row that has one token to feed."""
+
+    tokens: list[int]
+    room: int  # for guesses, before its answer must end
+    choose: Choose | None = None  # for a draft model, if it should not take the likeliest
+
+
+def speculator_of(model: PreTrainedModel) -> "Speculator | None":
+    return vars(model).get("_noria_speculator")
+
+
+class Speculator:
+    """Without a drafter, or for several rows at once, it looks up n-grams."""
+
+    def __init__(self, runtime: Runtime, drafter: Drafter | None) -> None:
+        self._runtime, self._drafter, self._acceptance = runtime, drafter, pace.Acceptance()
+        rates = plan.ASSUMED_CARD_RATES if runtime.stage else plan.ASSUMED_CPU_RATES
+        self._cost = plan.pass_cost(
+            runtime.budget, runtime.supply.placement, plan.Rates(plan.ASSUMED_DISK_RATE, *rates)
+        )
+        self._rounds = 0
+        # Running means of the tokens that a row gets from a pass, and of its time against plain.
+        self._gain, self._slowdown = 1.0, 1.0
+
+    @contextlib.contextmanager
+    def timing(self, tokens: int) -> Iterator[None]:
+        """Around a pass. The first also loads the resident weights, so it says nothing."""
+        before, start = self._runtime.stats(), time.perf_counter()
+        yield
+        seconds, after = time.perf_counter() - start, self._runtime.stats()
+        if before.passes and after.passes == before.passes + 1:
+            self._cost.note(tokens, seconds, after.stall_seconds - before.stall_seconds)
+
+    def guess(self, rows: Sequence[Context], tokens: int, most: int) -> list[list[Guess]]:
+        """For each row, with `most` in all, to add to a pass that has `tokens` already."""
+        runtime, cost, chains = self._runtime, self._cost, [list[Guess]() for _ in rows]
+        with runtime.lock:  # the drafter has one cache
+            cost.streamed = pace.streamed(runtime.budget, runtime.supply.placement)
+            self._acceptance.fade()
+            self._rounds += 1
+            # Where compute counts, only a plain pass shows what guesses are up against.
+            if self._rounds % _PLAIN_EVERY == 2 and tokens == 1 and cost.compute(1) > cost.disk(1):
+                return chains
+            plain, drafting = cost.seconds(len(rows)), 0.0
+            rate = len(rows) / plain * max(1.0, self._gain / self._slowdown)
+            if self._drafter and len(rows) == 1:
+                chains[0], drafting = self._draft(self._drafter, rows[0], tokens, most, rate)
+            if not any(chains):
+                chains = self._look_up(rows, tokens, most, rate)
+        if tokens == len(rows):
+            gain = sum(sum(pace.reaches([guess.chance for guess in chain])) for chain in chains)
+            slowdown = (cost.seconds(tokens + sum(map(len, chains))) + drafting) / plain
+            step = max(0.1, 1 / (1 + self._rounds))
+            self._gain += step * (1 + gain / len(rows) - self._gain)
+            self._slowdown += step * (slowdown - self._slowdown)
+        return chains
+
+    def _draft(
+        self, drafter: Drafter, row: Context, tokens: int, most: int, rate: float
+    ) -> tuple[list[Guess], float]:
+        """The guesses, and the seconds that they took. It goes on while more are likely to pay."""
+        family, chain, reach = ("draft", row.choose is None), list[Guess](), 1.0
+        usual = self._acceptance.chance(family, _DRAFT_CHANCE)
+        most = min(most, row.room, drafter.most_guesses)
+        guesses = drafter.guesses(row.tokens, row.choose or choose_likeliest)
+        while True:
+            gains = pace.reaches([usual] * (most - len(chain)), reach)
+            fed = tokens + len(chain)
+            if not pace.best_count(self._cost, fed, gains, rate, drafter.step_seconds)[0]:
+                break
+            token, probability = next(guesses)
+            probability = probability if 0 <= probability <= 1 else 0.0
+            kind = family, int(probability * _CONFIDENCE_STEPS)
+            chance = self._acceptance.chance(kind, 0.25 + 0.73 * probability)
+            chain.append(Guess(token, chance, (family, kind)))
+            reach *= chance
+        if not chain:  # so that one slow step does not stop it for good
+            drafter.step_seconds *= 0.99
+        gains = pace.reaches([guess.chance for guess in chain])
+        count = pace.best_count(self._cost, tokens, gains, rate)[0]
+        return chain[:count], len(chain) * drafter.step_seconds
+
+    def _look_up(
+        self, rows: Sequence[Context], tokens: int, most: int, rate: float
+    ) -> list[list[Guess]]:
+        chains = [list[Guess]() for _ in rows]
+        if not pace.best_count(self._cost, tokens, [0.9] * min(most, pace.MOST_GUESSES), rate)[0]:
+            return chains
+        offers = []
+        for number, row in enumerate(rows):
+            following, matched = look_up(row.tokens, min(row.room, pace.MOST_GUESSES))
+            reach = 1.0
+            for length, token in enumerate(following, matched):
+                kind = min(length, len(_LOOKUP_CHANCES))
+                chance = self._acceptance.chance(kind, _LOOKUP_CHANCES[kind - 1])
+                offers.append((reach := reach * chance, number, Guess(token, chance, (kind,))))
+        offers = sorted(offers, key=lambda offer: -offer[0])[:most]  # a chain stays in its order
+        count = pace.best_count(self._cost, tokens, [offer[0] for offer in offers], rate)[0]
+        for _, number, guess in offers[:count]:
+            chains[number].append(guess)
+        return chains
+
+    def settle(self, chain: Sequence[Guess], held: int, has_failed: bool) -> None:
+        """The first `held` came true. If the answer ended there, the next one has not failed."""
+        self._runtime.drafted_tokens += len(chain)
+        self._runtime.accepted_tokens += held
+        for number, guess in enumerate(chain[: held + has_failed]):
+            for kind in guess.kinds:
+                self._acceptance.note(kind, number < held)

@@ -1,0 +1,138 @@
+"""How many guesses a pass should check, from what passes cost and how often guesses hold."""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from operator import mul
+
+from noria.planning.budget import Budget, Placement
+
+MOST_GUESSES = 24  # for one row in one pass
+_USUAL_JUMP = 1.1
+_OVERLAP = 3  # disk and compute combine as this norm: near the larger, and more when they are close
+_PRIOR_TRIES, _FADING = 3, 0.995
+
+
+@dataclass(frozen=True)
+class Work:
+    """Bytes of weights: those that every token uses, and experts, of which it uses a share."""
+
+    dense: float
+    routed: float = 0
+    share: float = 1
+
+    def over(self, tokens: int) -> float:
+        return self.dense + self.routed * (1 - (1 - self.share) ** tokens)
+
+
+def multiplied(budget: Budget) -> Work:
+    return Work(budget.tiling.scanned_bytes, budget.tiling.routed_bytes, budget.model.routed_share)
+
+
+def streamed(budget: Budget, placement: Placement) -> Work:
+    tiling = budget.tiling
+    cached = tiling.expert_bytes(placement.expert_slots + placement.device_expert_slots)
+    dense = max(0, tiling.scanned_bytes - sum(budget.tile_bytes(placement)))
+    return Work(dense, tiling.routed_bytes - cached, budget.model.routed_share)
+
+
+@dataclass
+class PassCost:
+    """The seconds that a pass takes. The rates start as estimates, and follow what is measured."""
+
+    multiplied: Work
+    streamed: Work
+    one_token: float  # of compute, which is bound by memory
+    each_token: float  # when there are many, and it is bound by arithmetic
+    per_byte: float  # from the disk
+    jump: float = _USUAL_JUMP  # from one token to a few, which leave the one-token kernels
+    measured: int = 0
+
+    def _floor(self, tokens: int) -> float:
+        spread = (
+            self.multiplied.over(tokens) / self.multiplied.over(1) if self.multiplied.routed else 1
+        )
+        return self.one_token * spread * (self.jump if tokens > 1 else 1)
+
+    def compute(self, tokens: int) -> float:
+        return math.hypot(self._floor(tokens), self.each_token * (tokens - 1))
+
+    def disk(self, tokens: int) -> float:
+        return self.per_byte * self.streamed.over(tokens)
+
+    def seconds(self, tokens: int) -> float:
+        power: float = self.compute(tokens) ** _OVERLAP + self.disk(tokens) ** _OVERLAP
+        return math.pow(power, 1 / _OVERLAP)
+
+    def note(self, tokens: int, seconds: float, stalled: float) -> None:
+        """Each rate takes its share of the error. One odd pass moves none of them far."""
+        self.measured += 1
+        step, busy = max(0.25, 1 / self.measured), max(seconds - stalled, seconds / 100)
+
+        def error(measured: float, expected: float) -> float:
+            return step * min(max(math.log(measured / expected), -2.0), 0.5 + 1.5 / self.measured)
+
+        floor = (self._floor(tokens) / self.compute(tokens)) ** 2
+        shares = floor, floor * (tokens > 1), 1 - floor
+        change = error(busy, self.compute(tokens)) / sum(share**2 for share in shares)
+        self.one_token *= math.exp(change * shares[0])
+        self.jump = max(1.0, self.jump * math.exp(change * shares[1]))
+        self.each_token *= math.exp(change * shares[2])
+        if tokens == 1:  # a bad estimate that stopped all guessing would never be corrected
+            self.jump = _USUAL_JUMP + (self.jump - _USUAL_JUMP) * _FADING
+
+        # Without a wait, a pass says only that the disk took no longer than it did.
+        if (expected := self.disk(tokens)) and stalled > 0.05 * seconds:
+            disk = math.pow(seconds**_OVERLAP - busy**_OVERLAP, 1 / _OVERLAP)
+            self.per_byte *= math.exp(error(disk, expected))
+        elif expected > seconds / 2:
+            self.per_byte *= math.exp(error(seconds / 2, expected))
+
+
+class Acceptance:
+    """How often each kind of guess has held. The record fades, so a bad kind is tried again."""
+
+    def __init__(self) -> None:
+        self._records: dict[Hashable, tuple[float, float]] = {}
+
+    def chance(self, kind: Hashable, prior: float) -> float:
+        held, tried = self._records.get(kind, (0, 0))
+        return (held + prior * _PRIOR_TRIES) / (tried + _PRIOR_TRIES)
+
+    def note(self, kind: Hashable, has_held: bool) -> None:
+        held, tried = self._records.get(kind, (0, 0))
+        self._records[kind] = held + has_held, tried + 1
+
+    def fade(self) -> None:
+        self._records = {k: (h * _FADING, t * _FADING) for k, (h, t) in self._records.items()}
+
+
+def reaches(chances: Sequence[float], first: float = 1.0) -> list[float]:
+    """For each guess of a chain, the chance that it and all before it hold."""
+    return list(accumulate(chances, mul, initial=first))[1:]
+
+
+def best_count(
+    cost: PassCost, tokens: int, gains: Sequence[float], rate: float, drafting: float = 0.0
+) -> tuple[int, float]:
+    """How many of some guesses to add to a pass of `tokens`, and the tokens that this nets.
+
+    Each gains its chance of being used, and costs what its time would have given at `rate` tokens
+    a second. `drafting` is the seconds that each has yet to take.
+    """
+    base, best = cost.seconds(tokens), (0, 0.0)
+    for count, gain in enumerate(accumulate(gains), 1):
+        net = gain - rate * (cost.seconds(tokens + count) - base + count * drafting)
+        if net > best[1]:
+            best = count, net
+    return best
+
+
+def speed_up(cost: PassCost, plain_seconds: float, chance: float, drafting: float) -> float:
+    """Over plain decoding, at the best fixed depth for guesses that hold with that chance."""
+    gains = accumulate(reaches([chance] * MOST_GUESSES), initial=1.0)
+    return max(
+        tokens * plain_seconds / (cost.seconds(1 + depth) + depth * drafting)
+        for depth, tokens in enumerate(gains)
+    )

@@ -1,0 +1,69 @@
+"""A server's life: its socket, its threads, and their orderly end."""
+
+import socket
+import warnings
+
+import uvicorn
+from transformers import PreTrainedModel
+
+from noria.errors import NoriaError
+from noria.generation.grammar import Grammars
+from noria.generation.text import tokenizer_of
+from noria.modeling.loader import runtime_of
+from noria.server.app import Routes
+from noria.server.gate import is_loopback
+from noria.server.limits import Limits
+from noria.server.worker import Worker
+from noria.sizes import MIB
+
+_CALLS_BYTES = 8 * MIB  # connections, and the calls that wait
+
+
+def listen(host: str, port: int, limits: Limits) -> socket.socket:
+    """Before the model loads, so that a port that is taken costs no wait."""
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address, family=family, backlog=1024)
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", None) or str(error)
+        raise NoriaError(
+            f"Cannot listen on {host}, port {port}: {reason.partition(' (while')[0]}. "
+            "Give another --host or --port."
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    if limits.api_key is None and not is_loopback(listener.getsockname()[0]):
+        warnings.warn(
+            f"Anyone who can reach {host} can use this server. Set --api-key.", stacklevel=2
+        )
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+
+
+class Server(uvicorn.Server):
+    """`run` serves until a signal, or until `should_exit` is set."""
+
+    def __init__(self, model: PreTrainedModel, limits: Limits) -> None:
+        tokenizer_of(model)
+        runtime, grammars = runtime_of(model), Grammars(model)
+        # Both take from the budget, which must not shrink under rows that have been admitted.
+        grammars.prepare()
+        if runtime.budget.fits(runtime.budget.short_needs() + 2 * _CALLS_BYTES):
+            runtime.make_room_for(self, _CALLS_BYTES)
+        self.worker = Worker(model, limits.requests)
+        self._routes = Routes(model, grammars, self.worker, limits)
+        options = {"log_level": "warning", "lifespan": "off", "ws": "none"}
+        super().__init__(uvicorn.Config(self._routes.app, timeout_graceful_shutdown=5, **options))  # type: ignore[arg-type]
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Calls under way get their error first, or uvicorn would wait for their answers."""
+        self.worker.stop()
+        await super().shutdown(sockets)
+
+    def close(self) -> None:
+        self.worker.stop()
+        self._routes.reader.shutdown(cancel_futures=True)
+        self.worker.join()

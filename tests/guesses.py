@@ -1,0 +1,30 @@
+"""Makes speculation happen, whatever the clock says of a tiny model."""
+
+import contextlib
+import itertools
+from unittest import mock
+
+from noria.generation.speculation import Guess, Speculator
+from noria.planning.pace import PassCost
+
+
+def slow_disk():
+    return mock.patch.object(PassCost, "disk", lambda *_: 1000.0)
+
+
+@contextlib.contextmanager
+def oracle(*sequences):
+    """Guesses from the true sequences, with a wrong token at another place in each chain."""
+    plans = itertools.cycle([(3, 1), (2, 2), (4, 0), (5, 3), (0, 0), (1, 1), (3, 2)])
+
+    def chain(row, most):
+        count, right = next(plans)
+        true = next(s for s in sequences if s[: len(row.tokens)] == row.tokens)[len(row.tokens) :]
+        tokens = true[: min(count, most, row.room)]
+        return [Guess(t ^ (n == right), 0.5, ()) for n, t in enumerate(tokens)]
+
+    def guess(_, rows, tokens, most):
+        return [chain(row, most // len(rows)) for row in rows]
+
+    with mock.patch.object(Speculator, "guess", guess):
+        yield
