@@ -12,9 +12,9 @@ MIXED = [
 ]
 QUOTING = [
     "Correct the spelling and return the whole text:\n\nThe comittee met on Tuesday to discuss the "
-    "new libary building. Several members said that the origional plan was too expensive, and asked "
-    "the architect to prepare a smaller version before the end of the month. The next meeting will "
-    "be held in the town hall.",
+    "new libary building. Several members said that the origional plan was too expensive, and "
+    "asked the architect to prepare a smaller version before the end of the month. The next "
+    "meeting will be held in the town hall.",
     "Rename the variable total to amount in this function:\n\n```python\ndef price(items, tax):\n"
     "    total = 0\n    for item in items:\n        total += item.cost * item.count\n"
     "    if total > 100:\n        total = total * 0.9\n    return round(total * (1 + tax), 2)\n```",
