@@ -32,6 +32,7 @@ says that a type also does this, within that tolerance:
 | ᵖ | Its rows are [packed](batch.md#how-rows-share-a-pass) |
 | ˢ | Its KV cache can be [spilled](memory.md#long-contexts) |
 | ᵈ | It takes [drafts](drafts.md) |
+| ᵗ | It [trains](training.md): the loss and LoRA's gradients are PEFT's |
 """
 
 
@@ -93,7 +94,7 @@ def _sweep(work: Path, model_types: Sequence[str], with_image: bool = False) -> 
 
 
 def _marks(result: Any) -> str:
-    return "ᵖ" * result.packs + "ˢ" * result.spills + "ᵈ" * result.guesses
+    return "ᵖ" * result.packs + "ˢ" * result.spills + "ᵈ" * result.guesses + "ᵗ" * result.trains
 
 
 def _remarks(results: dict[str, Any]) -> list[list[str]]:

@@ -15,7 +15,7 @@ def load_noria(job):
     options = start(job["memory"], None, "cpu", None, None, False)
     import numpy as np
 
-    from noria.drafts import load_with_draft
+    from noria.loading import load_all
     from noria.planning.tiles import small_first, spread
 
     orders = {
@@ -26,7 +26,7 @@ def load_noria(job):
     }
     order = orders[job.get("order", "small first")]
     options = replace(options, order=order, prefetch=job.get("prefetch", True))
-    return load_with_draft(job["model"], options, job.get("draft"))
+    return load_all(job["model"], options, job.get("draft"), None)
 
 
 def load_accelerate(job):

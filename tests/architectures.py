@@ -11,6 +11,11 @@ import torch
 
 import noria
 from noria.errors import BudgetError, first_line
+from noria.adapters.targets import find_targets
+from noria.checkpoint.hub import find_source
+from noria.modeling.blueprint import draw_blueprint
+from noria.modeling.options import Options
+from tests.lora import adapted, loss_and_gradients, tightest
 from noria.generation.ahead import speculate
 from noria.generation.answer import answer
 from noria.generation.engine import Engine
@@ -50,6 +55,7 @@ class Result:
     packs: bool = field(default=False, compare=False)  # its rows share passes without padding
     spills: bool = field(default=False, compare=False)
     guesses: bool = field(default=False, compare=False)
+    trains: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -89,11 +95,32 @@ def check(model_type, folder, with_image=False):
             packs = not with_image and compare_rows(model, reference)
             guesses = _compare_with_guesses(model, reference, prompt(0))
             spills = not with_image and _compare_spilled(model, prompt(0), expected)
+        trains = not with_image and _compare_gradients(folder, model_type, prompt(0)["input_ids"])
     except Mismatch as error:
         return Result(Outcome.WRONG, str(error))
     except Exception as error:
         return _refusal(model_type, folder) or Result(Outcome.ERROR, _gist(error, folder))
-    return Result(Outcome.EQUAL, " ".join(filter(None, notes)), packs, spills, guesses)
+    return Result(Outcome.EQUAL, " ".join(filter(None, notes)), packs, spills, guesses, trains)
+
+
+def _compare_gradients(folder, model_type, ids):
+    """LoRA on the usual modules. Tells if transformers can train the type, and so if we did."""
+    targets = find_targets(draw_blueprint(find_source(folder, None, None), Options()), None)
+    lora = {"target_modules": list(targets), "task_type": None}
+    try:
+        reference = adapted(_in_memory(model_type, folder, torch.float32), **lora)
+        expected = loss_and_gradients(reference, ids, use_cache=False)
+    except Exception:  # each model fails in its own way
+        return False
+    if not all(gradient.isfinite().all() for gradient in expected[1].values()):
+        return False
+    with streaming(folder, "1GiB") as model, tightest():
+        ours = loss_and_gradients(adapted(model, **lora), ids)
+    try:
+        torch.testing.assert_close(ours, expected, atol=TOLERANCE, rtol=TOLERANCE)
+    except AssertionError as error:
+        raise Mismatch(f"The loss or a gradient differs: {first_line(error)}") from None
+    return True
 
 
 def _refusal(model_type, folder):

@@ -10,11 +10,9 @@ from transformers import PreTrainedModel
 
 from noria.batch.job import BatchReport, Job
 from noria.batch.settings import Settings, load_schema
-from noria.drafts import load_with_draft
-from noria.errors import NoriaError
+from noria.loading import load_all, plan_all
 from noria.modeling.loader import runtime_of
 from noria.modeling.options import Options
-from noria.modeling.planner import plan_model
 from noria.modeling.runtime import Stats
 from noria.planning.plan import Plan
 
@@ -49,11 +47,10 @@ def load(
         trust_remote_code: Allow Python code that comes with the checkpoint to run.
         draft: What guesses tokens for a pass to check, which changes no answer: "lookup" for
             n-grams of the context, a small model's hub id or folder, or "self" for a 4-bit copy.
-        adapter: Reserved. Any value but None is refused.
+        adapter: A PEFT LoRA adapter's folder or hub id. As `source`, one names its own base.
     """
-    _refuse_reserved(adapter=adapter)
     options = Options(memory, device, dtype, revision, token, trust_remote_code, device_memory)
-    return load_with_draft(source, options, draft)
+    return load_all(source, options, draft, adapter)
 
 
 def plan(
@@ -68,6 +65,8 @@ def plan(
     trust_remote_code: bool = False,
     context: int | None = None,
     disk_rate: float | str | None = None,
+    adapter: str | os.PathLike[str] | None = None,
+    rank: int | None = None,
 ) -> Plan:
     """What `load` would keep resident and how fast it would run, from the config and headers.
 
@@ -76,9 +75,10 @@ def plan(
         context: Tokens of prompt and answer to leave room for. The default is 128.
         disk_rate: Bytes per second, a size such as "3GB/s", or "measure" to time a second of reads
             from weights that are on this machine. The default assumes 2 GB/s.
+        rank: Plan for training an adapter of this rank on `context` tokens, 512 by default.
     """
     options = Options(memory, device, dtype, revision, token, trust_remote_code, device_memory)
-    return plan_model(source, options, context, disk_rate)
+    return plan_all(source, options, context, disk_rate, adapter, rank)
 
 
 def run_batch(
@@ -111,6 +111,7 @@ def run_batch(
         on_progress: Called after each pass.
     """
     runtime_of(model).check_usable()
+    model = next(part for part in model.modules() if "_noria" in vars(part))  # type: ignore[assignment]  # PEFT may wrap it
     settings = Settings(
         prompt, choices, load_schema(schema), system, raw, max_tokens, temperature, seed
     )
@@ -126,9 +127,3 @@ def stats(model: torch.nn.Module) -> Stats:
 def close(model: torch.nn.Module) -> None:
     """Frees the model's threads, files and memory, after any pass that is under way."""
     runtime_of(model).close()
-
-
-def _refuse_reserved(**arguments: object) -> None:
-    for name, value in arguments.items():
-        if value is not None:
-            raise NoriaError(f"This version of Noria does not support {name}=. Leave it out.")

@@ -11,6 +11,7 @@ from transformers import DynamicCache, PreTrainedModel
 
 from noria import system
 from noria.checkpoint.hub import find_source
+from noria.checkpoint.source import Source
 from noria.compression.copies import cached_copy, compressed_bytes
 from noria.errors import BudgetError, NoriaError
 from noria.generation.ahead import speculate
@@ -32,7 +33,7 @@ _SAMPLED_TOKENS, _LEAST_AGREEMENT = 1000, 0.95  # relatives differ in a few adde
 
 
 def load_with_draft(
-    name: Name,
+    name: Source,
     options: Options,
     draft: Name | None,
     report: Callable[[float, float], None] = lambda done, total: None,
@@ -57,7 +58,7 @@ def load_with_draft(
     source, budget = _prepare(name, options, draft, own, report)
     nbytes = _bytes_of(budget)
     with contextlib.ExitStack() as on_failure:
-        model = load_model(name, replace(options, reserved=nbytes))
+        model = load_model(name, replace(options, reserved=options.reserved + nbytes))
         runtime = on_failure.enter_context(contextlib.closing(runtime_of(model)))
         # Its cushion is for torch's code, which the large model's budget has paid for.
         small = load_model(source, replace(own, memory=nbytes + budget.cushion))
@@ -69,10 +70,10 @@ def load_with_draft(
 
 
 def _prepare(
-    name: Name, options: Options, draft: Name, own: Options, report: Callable[[float, float], None]
+    name: Source, options: Options, draft: Name, own: Options, report: Callable[[float, float], None]
 ) -> tuple[Name, Budget]:
     """Where the draft is, and its budget. All that can refuse it comes before any download."""
-    large = draw_blueprint(find_source(name, options.revision, options.token), options)
+    large = draw_blueprint(name, options)
     budget = make_budget(large, options)
     source: Name = draft
     if draft == "self":

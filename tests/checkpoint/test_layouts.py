@@ -196,5 +196,5 @@ def test_what_is_no_checkpoint_is_told_apart(copy, tmp_path):
     with pytest.raises(NoriaError, match=r"no \.safetensors or \.bin weights"):
         noria.load(copy)
     (copy / "config.json").rename(copy / "adapter_config.json")
-    with pytest.raises(NoriaError, match="It is an adapter"):
+    with pytest.raises(NoriaError, match="not a PEFT adapter"):
         noria.load(copy)

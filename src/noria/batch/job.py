@@ -11,6 +11,7 @@ from pathlib import Path
 
 from transformers import PreTrainedModel
 
+from noria.adapters.apply import digest_of
 from noria.batch.journal import Journal
 from noria.batch.lines import Lines
 from noria.batch.settings import Input, Settings
@@ -76,7 +77,7 @@ class Job:
         journal, runtime = self._journal, runtime_of(model)
         runtime.check_usable()
         task, engine = Task(model, self._settings, self._input), Engine(model)
-        journal.agree(model=runtime.fingerprint(), dtype=str(model.dtype))
+        journal.agree(model=runtime.fingerprint() + digest_of(model), dtype=str(model.dtype))
         journal.restore()
         if runtime.budget.fits(runtime.budget.short_needs() + 2 * _QUEUE_BYTES):
             runtime.make_room_for(task, _QUEUE_BYTES)

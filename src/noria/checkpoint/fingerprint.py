@@ -10,7 +10,7 @@ from noria.sizes import KIB, MIB
 _SAMPLE, _SAMPLES, _SMALL = 64 * KIB, 1024, 32 * MIB
 
 
-def fingerprint(folder: Path, files: Sequence[str]) -> str:
+def fingerprint(folder: Path, files: Sequence[str], whole: bool = False) -> str:
     """Small files are read whole. Of the large ones, 64 MiB in all, from evenly spaced places."""
     digest = hashlib.sha256()
     try:
@@ -19,7 +19,7 @@ def fingerprint(folder: Path, files: Sequence[str]) -> str:
         for file, size in sizes.items():
             digest.update(size.to_bytes(8, "little"))
             with (folder / file).open("rb", buffering=0) as stream:
-                for offset in range(0, size, _SAMPLE if size <= _SMALL else stride):
+                for offset in range(0, size, _SAMPLE if whole or size <= _SMALL else stride):
                     stream.seek(offset)
                     digest.update(stream.read(_SAMPLE))
     except OSError as error:

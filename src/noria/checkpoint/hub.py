@@ -25,9 +25,11 @@ _UNREACHABLE = (httpx2.TransportError, errors.OfflineModeIsEnabled)
 
 
 def find_source(
-    source: str | os.PathLike[str], revision: str | None, token: str | bool | None
+    source: str | os.PathLike[str] | Source, revision: str | None, token: str | bool | None
 ) -> Source:
     """The folder or GGUF file of that name if there is one, else the hub's repository."""
+    if isinstance(source, Source):
+        return source
     if not isinstance(source, str | os.PathLike) or not (name := os.fspath(source)):
         raise NoriaError(f"The model must be a folder or a hub id, not {source!r}.")
     path = Path(os.path.expanduser(name))

@@ -1,9 +1,11 @@
 """The header of a safetensors file. The safetensors library does not tell where tensors lie."""
 
 import json
+import math
+from collections.abc import Mapping
 from typing import Any, BinaryIO
 
-from noria.checkpoint.tensor import StoredTensor, are_counts, damaged
+from noria.checkpoint.tensor import ITEM_BYTES, StoredTensor, are_counts, damaged
 from noria.errors import NoriaError
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -38,6 +40,18 @@ def read_safetensors(
     tensors = {name: _parse(file, name, entry, 8 + length) for name, entry in header.items()}
     check_ranges(file, tensors, size)
     return tensors
+
+
+def write_header(forms: Mapping[str, tuple[str, tuple[int, ...]]], metadata: dict[str, str]) -> bytes:
+    """For tensors of those dtypes and shapes, whose bytes follow in that order."""
+    names, end = {ours: theirs for theirs, ours in DTYPES.items()}, 0
+    header: dict[str, Any] = {"__metadata__": metadata}
+    for key, (dtype, shape) in forms.items():
+        start, end = end, end + math.prod(shape) * ITEM_BYTES[dtype]
+        header[key] = {"dtype": names[dtype], "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
 
 
 def check_ranges(file: str, tensors: dict[str, StoredTensor], size: int) -> None:

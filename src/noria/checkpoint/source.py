@@ -3,11 +3,12 @@
 import re
 from collections.abc import Collection
 from pathlib import Path
-from typing import BinaryIO, Protocol
+from typing import BinaryIO, Protocol, runtime_checkable
 
 from noria.errors import NoriaError
 
 
+@runtime_checkable
 class Source(Protocol):
     name: str  # as the user gave it
     folder: Path  # where the files are, or will be once fetched

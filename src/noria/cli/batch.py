@@ -60,6 +60,7 @@ def batch(
     seed: Annotated[int, typer.Option(min=0, help="For sampling.")] = 0,
     raw: shared.Raw = False,
     as_json: shared.Json = False,
+    adapter: shared.Adapter = None,
     memory: shared.Memory = None,
     threads: shared.Threads = None,
     device: shared.Device = "auto",
@@ -88,7 +89,7 @@ def batch(
     )
     with (
         contextlib.closing(Job(source, output, settings, limit)) as job,
-        shared.loaded(model, options) as loaded,
+        shared.loaded(model, options, adapter) as loaded,
         Meter(runtime := runtime_of(loaded)) as meter,
     ):
         result = job.run(loaded, lambda report: meter.show(_status(report)))

@@ -27,6 +27,7 @@ def bench(
         int, typer.Option(min=1, help="The length of the timed prompt.")
     ] = 128,
     as_json: shared.Json = False,
+    adapter: shared.Adapter = None,
     memory: shared.Memory = None,
     threads: shared.Threads = None,
     device: shared.Device = "auto",
@@ -40,10 +41,9 @@ def bench(
         memory, threads, device, dtype, revision, trust_remote_code, device_memory=device_memory
     )
     from noria.generation.speed import measure_speed
-    from noria.modeling.loader import load_model, runtime_of
+    from noria.modeling.loader import runtime_of
 
-    loaded = load_model(model, options)
-    with Progress(runtime_of(loaded), "measuring", tokens + 1 + prompt_tokens):
+    with shared.loaded(model, options, adapter) as loaded, Progress(runtime_of(loaded), "measuring", tokens + 1 + prompt_tokens):
         speed = measure_speed(loaded, prompt_tokens, tokens)
     print(json.dumps(dataclasses.asdict(speed)) if as_json else _describe(speed))
 

@@ -31,6 +31,7 @@ def chat(
     temperature: shared.Temperature = None,
     seed: shared.Seed = None,
     draft: shared.Draft = "lookup",
+    adapter: shared.Adapter = None,
     memory: shared.Memory = None,
     threads: shared.Threads = None,
     device: shared.Device = "auto",
@@ -48,7 +49,7 @@ def chat(
     from noria.generation.request import Request
     from noria.generation.text import tokenizer_of
 
-    with shared.loaded(model, options, draft) as loaded:
+    with shared.loaded(model, options, adapter, draft) as loaded:
         conversation = Conversation(loaded, system_prompt, Request([], max_tokens, temperature))
         shared.seed_sampling(seed)
         if not tokenizer_of(loaded).chat_template:

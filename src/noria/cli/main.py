@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import noria
-from noria.cli import batch, bench, chat, compress, perplexity, plan, run, serve
+from noria.cli import batch, bench, chat, compress, merge, perplexity, plan, run, serve, train
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(plan.plan)
@@ -18,6 +18,8 @@ app.command()(serve.serve)
 app.command()(batch.batch)
 app.command()(perplexity.perplexity)
 app.command()(compress.compress)
+app.command()(train.train)
+app.command()(merge.merge)
 app.command()(bench.bench)
 
 

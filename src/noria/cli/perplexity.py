@@ -1,6 +1,5 @@
 """`noria perplexity`: how well a model predicts a text."""
 
-import contextlib
 import dataclasses
 import json
 from pathlib import Path
@@ -24,6 +23,7 @@ def perplexity(
         ),
     ] = None,
     as_json: shared.Json = False,
+    adapter: shared.Adapter = None,
     memory: shared.Memory = None,
     threads: shared.Threads = None,
     device: shared.Device = "auto",
@@ -39,10 +39,9 @@ def perplexity(
     )
     from noria.generation.perplexity import measure_perplexity
     from noria.generation.text import encode_text, tokenizer_of
-    from noria.modeling.loader import load_model, runtime_of
+    from noria.modeling.loader import runtime_of
 
-    loaded = load_model(model, options)
-    with contextlib.closing(runtime_of(loaded)) as runtime, Meter(runtime) as meter:
+    with shared.loaded(model, options, adapter) as loaded, Meter(runtime := runtime_of(loaded)) as meter:
         runtime.make_room_for(meter, 200 * len(text))  # the tokenizer's peak
         ids = encode_text(tokenizer_of(loaded), text, is_templated=False)
         runtime.make_room_for(meter, 40 * len(ids))

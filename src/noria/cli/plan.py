@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from noria.cli import shared
+from noria.cli.progress import duration
 from noria.sizes import format_budget, format_size
 
 if TYPE_CHECKING:
@@ -31,7 +32,12 @@ def plan(
             show_default="2GB/s",
         ),
     ] = None,
+    rank: Annotated[
+        int | None,
+        typer.Option(min=1, help="Plan for training an adapter of this rank, on --context tokens."),
+    ] = None,
     as_json: shared.Json = False,
+    adapter: shared.Adapter = None,
     memory: shared.Memory = None,
     threads: shared.Threads = None,
     device: shared.Device = "auto",
@@ -44,9 +50,9 @@ def plan(
     options = shared.start(
         memory, threads, device, dtype, revision, trust_remote_code, device_memory=device_memory
     )
-    from noria.modeling.planner import plan_model
+    from noria.loading import plan_all
 
-    result = plan_model(model, options, context, disk_rate)
+    result = plan_all(model, options, context, disk_rate, adapter, rank)
     print(json.dumps(dataclasses.asdict(result)) if as_json else _describe(result, disk_rate))
 
 
@@ -84,11 +90,16 @@ def _describe(plan: "Plan", disk_rate: str | None) -> str:
         "Prompts": f"about {plan.prompt_tokens_per_second:.0f} tokens/s",
         "Drafts": _advise(plan),
     }
+    if plan.seconds_per_step:
+        del rows["Decoding"], rows["Prompts"], rows["Drafts"]
+        rows["Training"] = f"about {duration(plan.seconds_per_step)} for {plan.context} tokens"
     if plan.device == "cpu":
         del rows["Device"], rows["Copied"]
     else:
         rows["Resident"] += f", of which {format_size(plan.device_resident_bytes)} on the device"
     lines = [f"{name:<10}{value}" for name, value in rows.items()]
+    if plan.seconds_per_step:
+        return "\n".join(lines)
     lines += ["", "    Budget  Tokens/s"]
     block = "█" if (sys.stdout.encoding or "").lower().startswith("utf") else "#"
     fastest = min(point.seconds_per_token for point in plan.curve)

@@ -88,7 +88,7 @@ class Meter:
 
     def __init__(self, runtime: "Runtime | None" = None) -> None:
         """With a runtime, it also shows how far a slow pass has got."""
-        self._runtime, self._terminal = runtime, sys.stderr.isatty()
+        self.runtime, self._terminal = runtime, sys.stderr.isatty()
         self._status, self._stopped = "", threading.Event()
         self._thread = threading.Thread(target=self._watch, name="noria-progress", daemon=True)
 
@@ -128,7 +128,7 @@ class Meter:
                 self._draw()
 
     def _draw(self) -> None:
-        status, runtime = self._status, self._runtime
+        status, runtime = self._status, self.runtime
         if (
             runtime
             and (since := runtime.pass_started)

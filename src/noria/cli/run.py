@@ -35,6 +35,7 @@ def run(
     trace: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a timeline for ui.perfetto.dev.")
     ] = None,
+    adapter: shared.Adapter = None,
     memory: shared.Memory = None,
     threads: shared.Threads = None,
     device: shared.Device = "auto",
@@ -60,6 +61,7 @@ def run(
         result = _answer(
             model,
             options,
+            adapter,
             draft,
             text,
             image or [],
@@ -90,6 +92,7 @@ def _read_prompt(prompt: str) -> str:
 def _answer(
     name: str,
     options: "Options",
+    adapter: str | None,
     draft: str,
     text: str,
     image_files: list[Path],
@@ -106,10 +109,12 @@ def _answer(
 
     images = None
     if image_files:
+        from noria.adapters.files import find_base_and_adapter
         from noria.generation.images import encode_with_images
 
-        images = encode_with_images(name, options, text, image_files, raw)
-    with shared.loaded(name, options, draft) as model:
+        base = find_base_and_adapter(name, adapter, options)[0]
+        images = encode_with_images(base.name, options, text, image_files, raw)
+    with shared.loaded(name, options, adapter, draft) as model:
         runtime, load_seconds = runtime_of(model), time.perf_counter() - start
         tokenizer = tokenizer_of(model)
         if images and not hasattr(model.config, "vision_config"):

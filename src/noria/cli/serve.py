@@ -30,6 +30,7 @@ def serve(
         str, typer.Option(metavar="SIZE", help="The largest body of a call.")
     ] = format_budget(Limits.body_bytes),
     draft: shared.Draft = "lookup",
+    adapter: shared.Adapter = None,
     memory: shared.Memory = None,
     threads: shared.Threads = None,
     device: shared.Device = "auto",
@@ -54,7 +55,7 @@ def serve(
 
     with (
         listen(host, port, limits) as listener,
-        shared.loaded(model, options, draft) as loaded,
+        shared.loaded(model, options, adapter, draft) as loaded,
         contextlib.closing(Server(loaded, limits)) as server,
     ):
         print(f"Serving {loaded.name_or_path} at {url_of(listener)}", file=sys.stderr, flush=True)

@@ -31,7 +31,7 @@ _LIMITS = {
 }
 
 
-def _finite(value: float | None) -> float | None:
+def finite(value: float | None) -> float | None:
     if value is not None and not math.isfinite(value):
         raise typer.BadParameter("it must be a finite number.")
     return value
@@ -76,9 +76,12 @@ Draft = Annotated[
         "lookup for n-grams of the context, or none. It changes no answer.",
     ),
 ]
+Adapter = Annotated[
+    str | None, typer.Option(metavar="FOLDER", help="A PEFT LoRA adapter: its folder or hub id.")
+]
 Temperature = Annotated[
     float | None,
-    typer.Option(min=0, callback=_finite, help="0 is greedy.", show_default="the model's own"),
+    typer.Option(min=0, callback=finite, help="0 is greedy.", show_default="the model's own"),
 ]
 Seed = Annotated[int | None, typer.Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")]
 System = Annotated[str | None, typer.Option("--system", metavar="TEXT", help="A system prompt.")]
@@ -107,7 +110,7 @@ def start(
     with system.without_collection():
         import torch
 
-        from noria import drafts  # noqa: F401
+        from noria import loading  # noqa: F401
         from noria.modeling import options
 
         gc.freeze()
@@ -119,13 +122,13 @@ def start(
 
 
 @contextlib.contextmanager
-def loaded(name: str, options: "Options", draft: str | None = None) -> Iterator["PreTrainedModel"]:
-    from noria.drafts import load_with_draft
+def loaded(name: str, options: "Options", adapter: str | None, draft: str | None = None) -> Iterator["PreTrainedModel"]:
+    from noria.loading import load_all
     from noria.modeling.loader import runtime_of
 
     with Meter() if draft == "self" else contextlib.nullcontext(Meter()) as meter:
         report = meter.counter("making the 4-bit copy", format_size)
-        model = load_with_draft(name, options, draft, report)
+        model = load_all(name, options, draft, adapter, report)
     with contextlib.closing(runtime_of(model)):
         yield model
 

@@ -47,33 +47,47 @@ class Compressed:
 
 
 def compress(
-    name: str | os.PathLike[str],
+    name: str | os.PathLike[str] | Source,
     folder: Path,
     target: str,
     options: Options,
     report: Callable[[float, float], None] = lambda done, total: None,
 ) -> Compressed:
     """`report` is told how many of the original's bytes are done, of those left for this run."""
-    source = find_source(name, options.revision, options.token)
-    folder = Path(os.path.expanduser(folder))
+    blueprint = draw_blueprint(find_source(name, options.revision, options.token), options)
+    entries, job = entries_of(blueprint, target), {"format": target, "source": identity_of(blueprint)}
+    config = json.dumps(config_for(blueprint.source, target), indent=2).encode() + b"\n"
+    return write_checkpoint(blueprint, entries, job, config, folder, options, report, {})
+
+
+def write_checkpoint(
+    blueprint: Blueprint,
+    entries: list[Entry],
+    job: dict[str, str],
+    config: bytes,
+    folder: Path,
+    options: Options,
+    report: Callable[[float, float], None],
+    others: dict[str, Source],
+) -> Compressed:
+    """`others` are small files that come from elsewhere than the checkpoint."""
+    source, target, folder = blueprint.source, job["format"], Path(os.path.expanduser(folder))
     if folder.resolve().is_relative_to(source.folder.resolve()) and not source.gguf:
         raise NoriaError(
             f"Noria never writes into a checkpoint. Give a folder outside {source.name}."
         )
-    blueprint = draw_blueprint(source, options)
-    entries = entries_of(blueprint, target)
     workers = _workers(entries, options)
     total = sum(plain_bytes(entry.stored) for entry in entries)
     cuts = cut_into_shards(entries, min(4 * GIB, max(32 * MIB, total // 12)))
     shards = {f"model-{n:05}-of-{len(cuts):05}.safetensors": cut for n, cut in enumerate(cuts, 1)}
 
-    output = Output(folder, {"format": target, "source": identity_of(blueprint)})
+    output = Output(folder, job)
     with output.claimed():
         left = {file: cut for file, cut in shards.items() if not output.has(file)}
         waiting = [entry for cut in left.values() for entry in cut]
         downloads = max((source.bytes_to_fetch([e.stored.file]) for e in waiting), default=0)
         room = sum(entry.nbytes for entry in waiting)
-        config, companions = _config(source, target), _companions(source)
+        companions = dict.fromkeys(_companions(source), source) | others
         output.require(room + room // 50 + downloads + 32 * MIB * bool(waiting))
         if left or not output.is_finished:
             output.begin()
@@ -96,10 +110,10 @@ def compress(
         index = {"metadata": {"total_size": nbytes}, "weight_map": homes}
         if not output.has(_INDEX):
             output.write(_INDEX, [json.dumps(index, indent=1).encode()])
-        for file in companions:
+        for file, origin_source in companions.items():
             if not (folder / file).exists():
-                source.fetch([file])
-                with source.open(file) as stream:
+                origin_source.fetch([file])
+                with origin_source.open(file) as stream:
                     output.write(file, iter(functools.partial(stream.read, MIB), b""))
             elif not output.has(file):
                 warnings.warn(f"{folder / file} has been changed, and is left so.", stacklevel=2)
@@ -149,7 +163,7 @@ def _workers(entries: list[Entry], options: Options) -> int:
     if total < least:
         least = round_up(least, MIB) + 8 * MIB  # two runs differ by a few
         raise BudgetError(
-            "The memory budget is too small to compress. The least that would do is "
+            "The memory budget is too small to write a checkpoint. The least that would do is "
             f"{options.name('memory')} {format_budget(least)} (it is {format_size(total)} now).",
             least,
         )
@@ -184,13 +198,16 @@ def _fetched(source: Source, file: str, output: Output) -> Iterator[Path]:
 
 def _companions(source: Source) -> list[str]:
     licences = [name for name in source.names() if name.lower().startswith(_LICENCES)]
-    return sorted({*companion_files(source, code=True), *licences} - {"config.json", MANIFEST})
+    stale = {"config.json", "quantize_config.json", "adapter_config.json", MANIFEST}
+    return sorted({*companion_files(source, code=True), *licences} - stale)
 
 
-def _config(source: Source, target: str) -> bytes:
+def config_for(source: Source, target: str) -> dict[str, Any]:
     config = read_json(source, "config.json")
     for key in ("quantization_config", "transformers_weights"):
         config.pop(key, None)
+        if isinstance(inner := config.get("text_config"), dict):
+            inner.pop(key, None)
     if target != "original":
         config["quantization_config"] = own.settings_for(target)
-    return json.dumps(config, indent=2).encode() + b"\n"
+    return config

@@ -30,5 +30,5 @@ def cached_copy(
     label = re.sub(r"[^\w.-]", "-", Path(source.name).name)[:80]
     folder = cache_folder() / f"{label}-{target}-{digest}"
     if not (folder / "config.json").exists():  # it is written last
-        compress(source.name, folder, target, options, report)
+        compress(source, folder, target, options, report)
     return folder

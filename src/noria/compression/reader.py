@@ -55,7 +55,7 @@ class Reader:
         if not stored.numel:
             return
         cols = stored.shape[-1] if len(stored.shape) > 1 else 1
-        rows, step = stored.numel // cols, max(1, CHUNK_WEIGHTS // cols)
+        rows, step = stored.numel // cols, chunk_rows(cols)
         if stored.strides:  # a .bin file's view, whose rows do not lie in a row
             whole = read_tensor(self._copy, stored).reshape(rows, cols)
             yield from (chunk.contiguous for chunk in whole.split(step))
@@ -79,6 +79,10 @@ class Reader:
             self.files.close()
             for buffer in self._buffers.values():
                 buffer.close()
+
+
+def chunk_rows(cols: int) -> int:
+    return max(1, CHUNK_WEIGHTS // cols)
 
 
 def plain_bytes(stored: StoredTensor) -> int:

@@ -10,16 +10,15 @@ from typing import Any
 import torch
 
 from noria.checkpoint.encoding import Encoding
-from noria.checkpoint.safetensors_header import DTYPES
+from noria.checkpoint.safetensors_header import write_header
 from noria.checkpoint.tensor import ITEM_BYTES, StoredTensor, damaged
 from noria.compression.quantise import LARGEST, quantise
-from noria.compression.reader import Reader, as_bytes, plain_bytes
+from noria.compression.reader import Reader, as_bytes, chunk_rows, plain_bytes
 from noria.compression.recipe import pays
 from noria.encodings import lossless, own
 from noria.encodings.packed import Packed
 from noria.errors import NoriaError
 
-_DTYPE_NAMES = {ours: theirs for theirs, ours in DTYPES.items()}
 SURVEY_SHARE = 0.25  # of the time that lossless packing takes
 
 
@@ -32,6 +31,7 @@ class Entry:
     encoding: Encoding | None
     checksum: int | None  # CRC-32 of its original bytes, where those can be had again
     bases: list[bytes] = field(default_factory=list)  # for each chunk of a lossless one
+    change: Callable[[int, torch.Tensor], torch.Tensor] | None = None  # of rows, from that one on
 
     @property
     def dtype(self) -> str:
@@ -87,6 +87,8 @@ def _survey(entry: Entry, reader: Reader, advance: Callable[[int], None]) -> Non
 
 
 def _encode(entry: Entry, number: int, values: torch.Tensor) -> tuple[memoryview, memoryview]:
+    if entry.change:
+        values = entry.change(number * chunk_rows(values.shape[1]), values)
     original, encoding = as_bytes(values), entry.encoding
     if encoding is None:
         return original, original
@@ -108,20 +110,13 @@ def _encode(entry: Entry, number: int, values: torch.Tensor) -> tuple[memoryview
 
 
 def _header(entries: list[Entry], target: str) -> bytes:
-    notes: dict[str, dict[str, Any]] = {}
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    end = 0
+    notes, metadata = dict[str, dict[str, Any]](), {"format": "pt"}
     for entry in entries:
-        start, end = end, end + entry.nbytes
-        described = {"dtype": _DTYPE_NAMES[entry.dtype], "shape": entry.shape}
-        header[entry.key] = described | {"data_offsets": [start, end]}
         note = own.note_for(entry.encoding) if entry.encoding else {}
         notes[entry.key] = note | {"crc32": entry.checksum} if target == "lossless" else note
-    if target != "original":
-        header["__metadata__"][own.NOTES_KEY] = json.dumps({k: n for k, n in notes.items() if n})
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text
+    if target not in ("original", "merged"):
+        metadata[own.NOTES_KEY] = json.dumps({key: note for key, note in notes.items() if note})
+    return write_header({entry.key: (entry.dtype, entry.shape) for entry in entries}, metadata)
 
 
 def cut_into_shards(entries: list[Entry], nbytes: int) -> list[list[Entry]]:

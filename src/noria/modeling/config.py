@@ -107,7 +107,7 @@ def _quantisation(source: Source, raw: dict[str, Any]) -> dict[str, Any] | None:
 
 def _advice(names: list[str]) -> str:
     if "adapter_config.json" in names:
-        return "It is an adapter, which this version of Noria cannot apply. Merge it into its base."
+        return "It is an adapter. Give its base here, or fold it into that with `noria merge`."
     if JOURNAL in names:
         return "`noria compress` has not finished writing it. Run the same command again."
     return "Give the folder or hub id of a transformers checkpoint."

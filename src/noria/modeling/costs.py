@@ -46,16 +46,16 @@ def make_budget(
             max(tiling.largest_span, tiling.slot_bytes), weights
         )
         scratch += 2 * max(map(_loading_bytes, blueprint.plain), default=0)
-        scratch += _decoding_bytes(blueprint, CPU_STEP)
+        scratch += _decoding_bytes(blueprint, CPU_STEP) + options.adapter_bytes
         return _host_budget(blueprint, options, sum(plain) + sum(computed) + scratch)
 
     card = device if isinstance(device, Card) else device.card
     on_their_way = sum(computed) + 3 * max(plain, default=0) + STAGING_BYTES
-    on_their_way += _decoding_bytes(blueprint, CPU_STEP)
+    on_their_way += _decoding_bytes(blueprint, CPU_STEP) + options.adapter_bytes * options.is_training
     host = _host_budget(blueprint, options, on_their_way + card.host_bytes * options.whole_process)
     small = sum(round_up(nbytes, 512) for nbytes in (*plain, *computed))
     small += LEAST_SLOTS * allocated(tiling.slot_bytes) if tiling.routed_tiles else 0
-    small += _decoding_bytes(blueprint, DEVICE_STEP)
+    small += _decoding_bytes(blueprint, DEVICE_STEP) + options.adapter_bytes
     fused = card.fused_attention and blueprint.dtype.itemsize == 2
     return DeviceBudget(
         **vars(replace(host, model=replace(host.model, eager=host.model.eager or not fused))),

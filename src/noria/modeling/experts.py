@@ -75,10 +75,12 @@ def _experts_forward(
     order = sorted(expert for expert in routes if 0 <= expert < module.num_experts)
     if not order:
         return torch.zeros_like(hidden_states)
+    # A layer that is computed again for backward must do the same things in the same order.
+    is_free = not torch.is_grad_enabled() or not hidden_states.requires_grad
     if "_noria" in vars(module):  # not so where the experts are too small to stream
         runtime, bank, lookahead, shared = module._noria
         uses = {bank.experts[expert]: len(routes[expert]) for expert in order}
-        order = [e - bank.experts.start for e in runtime.route(uses, tokens, in_any_order=True)]
+        order = [e - bank.experts.start for e in runtime.route(uses, tokens, is_free)]
         if runtime.in_pass:
             lookahead.step(bank, uses, hidden_states)
         if shared:
@@ -105,6 +107,8 @@ def _experts_forward(
     # Summed in the router's order, so that what was cached changes no bit.
     joined = torch.cat(results)
     del results
+    if "_noria" in vars(module) and joined.requires_grad:
+        joined.register_hook(lambda _: runtime.route_back(uses))
     out = joined.new_zeros(tokens * top_k, joined.shape[-1]).index_copy_(0, places, joined)
     del joined
     if module.has_post_expert_norm:
@@ -139,6 +143,7 @@ class _SharedExpert:
     def start(self, x: torch.Tensor) -> None:
         module: Any = self._module()
         is_safe = self._follows and not module._forward_pre_hooks  # one might write to the input
+        is_safe = is_safe and not torch.is_grad_enabled()  # backward may compute it all again
         self._output, self._input = self._forward(x) if is_safe else None, x
 
     def start_after_router(self, _: torch.nn.Module, inputs: Any, __: Any) -> None:

@@ -11,6 +11,7 @@ from transformers import GenerationConfig, PreTrainedModel
 from noria import system
 from noria.checkpoint.fingerprint import fingerprint
 from noria.checkpoint.hub import find_source
+from noria.checkpoint.source import Source
 from noria.errors import NoriaError, first_line
 from noria.kernels.choice import choose_kernels
 from noria.modeling.attention import widen_attention
@@ -40,7 +41,7 @@ _TOKENIZER_IMPORTS = 4 * MIB  # code that the first tokenizer brings into a proc
 
 @torch.inference_mode(False)
 @system.without_collection()
-def load_model(name: str | os.PathLike[str], options: Options) -> PreTrainedModel:
+def load_model(name: str | os.PathLike[str] | Source, options: Options) -> PreTrainedModel:
     device = open_device(options)
     source = find_source(name, options.revision, options.token)
     blueprint = draw_blueprint(source, options)
@@ -74,6 +75,7 @@ def load_model(name: str | os.PathLike[str], options: Options) -> PreTrainedMode
     route_experts(model, blueprint.banks, runtime)
     if device is None:
         widen_attention(model, blueprint.dtype)
+    runtime.adapter_bytes = options.adapter_bytes
     runtime.handles = Handles(model)
     runtime.rotaries, runtime.rotary_limit = adaptive_rotaries(model)
     runtime.fingerprint = functools.partial(fingerprint, source.folder, blueprint.files)

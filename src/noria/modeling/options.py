@@ -34,7 +34,9 @@ class Options:
     device_memory: int | str | None = None
 
     whole_process: bool = False
-    reserved: int = 0  # of the budget, for a draft
+    reserved: int = 0  # of RAM, for a draft or an optimiser
+    adapter_bytes: int = 0  # of the memory that computes
+    is_training: bool = False  # on a device, the optimiser then has its own copy of the adapter
     with_tokenizer: bool = True
     trace: Trace | None = None
     prefetch: bool = True

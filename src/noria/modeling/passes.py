@@ -16,6 +16,7 @@ from transformers import Cache, PreTrainedModel
 
 from noria.errors import ContextError, NoriaError
 from noria.modeling.cache import cached_tokens
+from noria.modeling.gradients import GradientCall
 from noria.modeling.long import LongCall, is_long
 from noria.modeling.remote import outdated
 from noria.modeling.runtime import Runtime
@@ -110,7 +111,12 @@ class _Pass:
                 shape, kind = PassShape(1, 2, 2, 0, False, images=images, patches=patches), ENCODING
             if images and not (self._takes_images or module.is_remote_code()):
                 raise NoriaError("This model has no vision tower, and would ignore the image.")
-            if not kind and is_long(runtime, shape, cache):
+            is_too_long = not kind and is_long(runtime, shape, cache)
+            if self._is_for_learning(call, shape, cache, is_too_long):
+                learning = GradientCall(module, runtime, call, shape)
+                if learning.is_possible:
+                    return learning.run(kind)
+            if is_too_long:
                 long = LongCall(module, runtime, call, cache, shape)
                 if long.is_possible:
                     return long.joined(functools.partial(method, module))
@@ -128,6 +134,15 @@ class _Pass:
             if (cache := _cache_in(out) if cache is None else cache) is not None:
                 runtime.count_cache(cache, shape)
             return out
+
+    def _is_for_learning(
+        self, call: dict[str, Any], shape: PassShape, cache: Cache | None, is_too_long: bool
+    ) -> bool:
+        """A layer that fills a KV cache cannot be computed twice."""
+        takes_option = "use_cache" in self._names or "kwargs" in self._names
+        has_no_cache = cache is None and not call.get("use_cache") and takes_option
+        is_wanted = shape.gradients or (shape.loss and is_too_long)
+        return self.__name__ == "forward" and has_no_cache and is_wanted
 
     def in_parts(
         self, model: PreTrainedModel, ids: torch.Tensor, keep: int

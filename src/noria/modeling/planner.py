@@ -6,12 +6,17 @@ from dataclasses import replace
 
 from noria.checkpoint.encoding import Encoding
 from noria.checkpoint.hub import find_source
+from noria.checkpoint.source import Source
 from noria.encodings.rates import measure_kernels
 from noria.errors import NoriaError
 from noria.kernels.choice import choose_kernels
 from noria.modeling.blueprint import Blueprint, draw_blueprint
 from noria.modeling.costs import make_budget, plain_bytes
 from noria.modeling.devices import absent_card, open_device
+from noria.modeling.gradients import drops_scores
+from noria.modeling.loss import can_chunk
+from noria.planning.footprint import PassShape
+from noria.planning.gradients import arrange
 from noria.modeling.options import Options, dtype_name
 from noria.modeling.passes import too_long
 from noria.modeling.runtime import explaining_out_of_memory
@@ -26,7 +31,7 @@ from noria.streaming.disk_rate import measure_disk
 
 
 def plan_model(
-    name: str | os.PathLike[str],
+    name: str | os.PathLike[str] | Source,
     options: Options,
     context: int | None,
     disk_rate: float | str | None,
@@ -42,7 +47,12 @@ def plan_model(
     context = context or min(SHORT_CONTEXT, limit or SHORT_CONTEXT)
     budget = make_budget(blueprint, options, device)
     needs = budget.short_needs(max(context, SHORT_CONTEXT))
-    budget.place(needs, f"{source.name} at a context of {context} tokens")
+    if options.is_training:
+        shape = PassShape(1, context, context, context, False, loss=True, gradients=True)
+        model = blueprint.skeleton.train()
+        shape = shape._replace(eager=drops_scores(model))
+        needs = max(needs, budget.needs(arrange(budget, shape, budget.needs, can_chunk(model)).shape))
+    budget.place(needs, f"{'training ' * options.is_training}{source.name} at a context of {context} tokens")
 
     disk = _disk_rate(blueprint, disk_rate, budget.total - budget.fixed)
     with explaining_out_of_memory(budget):
@@ -71,6 +81,11 @@ def plan_model(
         draft_speedup=draft,
         draft_bytes=draft_bytes,
     )
+    if options.is_training:
+        smallest = arrange(budget, shape, lambda _: 2**62, can_chunk(model)).shape
+        result = replace(result, seconds_per_step=plan.estimate_step(budget, needs, context, rates))
+        needs = max(budget.short_needs(), budget.needs(smallest))
+        result = replace(result, min_memory=budget.least(needs))
     if not isinstance(budget, DeviceBudget):
         return result
     return replace(

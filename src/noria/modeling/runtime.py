@@ -82,6 +82,9 @@ class Runtime:
         self.in_pass = False
         self.may_pack = True  # until a pass shows otherwise
         self.tokens_seen = 0  # by all passes so far
+        self.adapter_bytes = 0  # that the budget has set aside
+        self.trainable_copies = 4  # a parameter, its gradient, and Adam's two moments
+        self._trainable_bytes = 0
         self.drafted_tokens = self.accepted_tokens = 0
         self.draft: Runtime | None = None  # a draft model's, which is closed with this one
         self.pass_tokens = 0  # in the one under way
@@ -139,7 +142,12 @@ class Runtime:
     def needs(self, shape: PassShape, cache: object = None) -> int:
         """What a pass needs, beside the caches of other calls that are still alive."""
         excess = int(self._cache_excess * kv_bytes(self.budget.model, shape))
-        return self.budget.needs(shape) + excess + self._other_caches(cache) + self._copy_bytes
+        beside = self._other_caches(cache) + self._copy_bytes + self._trainable_bytes
+        return self.budget.needs(shape) + excess + beside
+
+    def count_trainable(self, nbytes: int) -> None:
+        """Parameters that a caller trains stay in memory from here on, with their optimiser."""
+        self._trainable_bytes = max(0, self.trainable_copies * nbytes - self.adapter_bytes)
 
     def _other_caches(self, cache: object) -> int:
         return sum(nbytes for other, nbytes in self._caches.items() if other is not cache)
@@ -149,6 +157,8 @@ class Runtime:
         text = f"a pass over {rows}{shape.tokens} tokens at a context of {shape.context}"
         if shape.images:
             text = f"a pass over {shape.images} images or crops, of {shape.patches} patches each"
+        if self._trainable_bytes:
+            text += f", with {format_size(self._trainable_bytes)} to train the adapter"
         if others := self._other_caches(cache):
             text += (
                 f", beside {format_size(others)} of KV caches that earlier outputs still hold "
@@ -233,6 +243,11 @@ class Runtime:
         with self.lock:
             self.check_usable()
             return self.supply.route(uses, tokens, in_any_order, first)
+
+    def route_back(self, uses: Mapping[int, int]) -> None:
+        with self.lock:
+            self.check_usable()
+            self.supply.route_back(uses)
 
     def multiply(
         self,
@@ -330,7 +345,7 @@ class Runtime:
         if self.in_pass:
             needs = self._needs + max(0, nbytes - self._copy_bytes)
         else:
-            needs = nbytes + sum(self._caches.values())
+            needs = nbytes + sum(self._caches.values()) + self._trainable_bytes
         placement = self.budget.place(needs, purpose, self._host_held())
         if self.in_pass:
             self._needs, self._copy_bytes = needs, max(nbytes, self._copy_bytes)

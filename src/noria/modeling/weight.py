@@ -4,7 +4,9 @@ Products run over its tiles, lookups read just their rows, views stay lazy, and 
 gets a whole copy. Because a view is never a copy, a write can always be seen and refused.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -20,12 +22,23 @@ from noria.sizes import round_up
 aten = torch.ops.aten
 Tensor = torch.Tensor
 _PLAIN = (Tensor, torch.nn.Parameter)
+_COPYABLE = contextvars.ContextVar("copyable", default=False)
 
 HOW_TO_CHANGE = (
     "Streamed weights are read-only. To change one, replace it with a copy: "
     "module.weight = torch.nn.Parameter(module.weight.clone()). "
     "To compute in another dtype or on another device, pass dtype= or device= to noria.load."
 )
+
+
+@contextlib.contextmanager
+def copyable() -> Iterator[None]:
+    """A deep copy of a weight is then a plain one, for a caller that has made room for it."""
+    token = _COPYABLE.set(True)
+    try:
+        yield
+    finally:
+        _COPYABLE.reset(token)
 
 
 class StreamedWeight(Tensor):
@@ -63,8 +76,10 @@ class StreamedWeight(Tensor):
             f"StreamedWeight({self.label}, shape={list(self.like.shape)}, dtype={self.like.dtype})"
         )
 
-    def __deepcopy__(self, memo: Any) -> NoReturn:
-        self.__reduce_ex__(0)
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        if not _COPYABLE.get():
+            self.__reduce_ex__(0)
+        return torch.nn.Parameter(self.clone(), requires_grad=False)
 
     def __reduce_ex__(self, proto: Any) -> NoReturn:
         raise NoriaError(

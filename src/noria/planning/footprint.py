@@ -31,7 +31,9 @@ class ModelShape:
     index_heads: int = 0  # of a sparse attention's indexer, which scores every pair
     routed_experts: int = 0  # that a token uses in a layer
     routed_share: float = 0  # of all the routed weights
+    expert_inner: int = 0  # the longest side of an expert's matrix
     expert_width: int = 0  # numbers that routing holds per token
+    streams: int = 1  # copies of the hidden state that pass from layer to layer
     tower: "ModelShape | None" = None  # the image encoder, whose tokens are patches
 
 
@@ -47,6 +49,7 @@ class PassShape(NamedTuple):
     hidden_states: bool = False
     attentions: bool = False
     gradients: bool = False
+    recomputed: bool = False  # backward computes each layer again, so one at a time is kept
     images: int = 0
     patches: int = 0  # in each image
     # Where Noria holds the KV cache itself, these bytes stand in for the estimates.
@@ -86,6 +89,12 @@ def activation_bytes(model: ModelShape, shape: PassShape) -> int:
         kept += tokens * model.hidden * item * (model.layers + 1)
     if shape.attentions:
         kept += tokens * shape.context * model.heads * item * model.layers
+    if shape.gradients and shape.recomputed:
+        # What a layer saves, with an adapter's fp32 inputs and dropout, and then its gradients.
+        saved = model.hidden * (4 * item + 72) + model.widest * (6 * item + 20)
+        saved += model.routed_experts * (4 * model.expert_inner + 4 * model.hidden) * item
+        layer = tokens * saved + 2 * _attention_bytes(model, shape) + 2 * scan
+        return 2 * stream + kept + max(layer, 2 * norm + logits + logits // 4)
     if shape.gradients:
         kept += model.layers * (stream + 2 * layer)
     if model.tower and shape.images:

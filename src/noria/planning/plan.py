@@ -68,6 +68,7 @@ class Plan:
     lookup_speedup: float = 1.0
     draft_speedup: float = 1.0  # with a small relative of `draft_bytes`, in this budget
     draft_bytes: int = 0
+    seconds_per_step: float | None = None  # of training on `context` tokens, if that was asked for
 
 
 @dataclass(frozen=True)
@@ -130,6 +131,13 @@ def estimate_prompt_rate(budget: Budget, decoding: Decoding, rates: Rates) -> fl
     copies = (everything - decoding.device_bytes) / rates.copy
     compute = 2 * 512 * active_weights(budget) / rates.flops
     return 512 / max(decoding.seconds, reads, copies, compute)
+
+
+def estimate_step(budget: Budget, needs: int, tokens: int, rates: Rates) -> float:
+    """Forward, forward again, and backward, which is one more product with each frozen weight."""
+    work = pace.streamed(budget, budget.place(needs, "training"))
+    compute = 2 * tokens * active_weights(budget) / rates.flops
+    return 3 * max(compute, work.over(tokens) / rates.disk)
 
 
 def pass_cost(budget: Budget, placement: Placement, rates: Rates) -> pace.PassCost:

@@ -13,10 +13,11 @@ from noria.records.text import encoding_of, explained, opened
 USUAL_COLUMNS = ("prompt", "text")
 
 
-def open_rows(path: Path, wanted: Sequence[str]) -> Callable[[], Iterable[Row]]:
+def open_rows(path: Path, wanted: Sequence[str], usual: Sequence[str] = USUAL_COLUMNS) -> Callable[[], Iterable[Row]]:
     """Each call of the result reads the file again. Empty rows are left out.
 
-    Where rows have no names, as plain lines do, theirs is the one `wanted`, or "text".
+    Where rows have no names, as plain lines do, theirs is the one `wanted`, or "text". With none
+    wanted, any of the `usual` ones marks a table's header.
     """
     if os.path.exists(path) and not path.is_file():
         raise NoriaError(f"{path} is not a file. Give one that can be read again, to resume from.")
@@ -29,7 +30,7 @@ def open_rows(path: Path, wanted: Sequence[str]) -> Callable[[], Iterable[Row]]:
         start = text.read(2**16).lstrip()
     line = start.partition("\n")[0].strip()
     if suffix in (".csv", ".tsv", ".tab"):
-        table = Delimited(path, encoding, wanted, USUAL_COLUMNS)
+        table = Delimited(path, encoding, wanted, usual)
         return lambda: table
     is_json = suffix in (".json", ".jsonl", ".ndjson") or start.startswith(('{"', "[{", "[\n"))
     if is_json:
@@ -40,9 +41,9 @@ def open_rows(path: Path, wanted: Sequence[str]) -> Callable[[], Iterable[Row]]:
     # Excel's "Unicode Text" is a table in a .txt file.
     cells = {cell.strip().casefold() for cell in line.split("\t")}
     if len(wanted) > 1 or (
-        len(cells) > 1 and cells & {*map(str.casefold, wanted or USUAL_COLUMNS)}
+        len(cells) > 1 and cells & {*map(str.casefold, wanted or usual)}
     ):
-        table = Delimited(path, encoding, wanted, USUAL_COLUMNS)
+        table = Delimited(path, encoding, wanted, usual)
         return lambda: table
     return lambda: _lines(path, encoding, column)
 

@@ -28,6 +28,15 @@ class Schedule:
         if self._used is not None:
             self._used.append(matrix)
 
+    @property
+    def used(self) -> list[int]:
+        """So far, by the pass under way."""
+        return self._used or []
+
+    def foresee(self, kind: str, order: list[int]) -> None:
+        """For a kind of pass that has not run yet."""
+        self._recorded.setdefault(kind, order)
+
     def end(self, kind: str | None) -> None:
         """Keeps the recording, unless `kind` is None because the pass broke off."""
         if kind is not None and self._used:
@@ -37,7 +46,7 @@ class Schedule:
     @property
     def progress(self) -> float:
         """The share of the pass's tiles that it has finished with."""
-        first, used = self._first_tile, (self._used or [])[:-1]
+        first, used = self._first_tile, self.used[:-1]
         done, total = (sum(first[m + 1] - first[m] for m in ms) for ms in (used, self._order))
         return min(1.0, done / max(1, total))
 

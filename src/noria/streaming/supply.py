@@ -92,6 +92,10 @@ class Supply:
         if self.experts:
             self.experts.resize(host)
 
+    def foresee(self, kind: str, order: list[int]) -> None:
+        for schedule in (self.schedule, self.store.schedule):
+            schedule.foresee(kind, order)
+
     def begin_pass(self, kind: str) -> None:
         self._dense.begin_pass(kind)
         if self.experts:
@@ -138,6 +142,13 @@ class Supply:
         cache.expect(wanted)
         self._routed = uses
         return order
+
+    def route_back(self, uses: Mapping[int, int]) -> None:
+        """For a layer's backward, which takes the experts in falling order."""
+        assert self.experts
+        order, cache = sorted(uses, reverse=True), self.device_experts or self.experts
+        cache.expect([tile for expert in order for tile in self.tiling.tiles_of_expert(expert)])
+        self._routed = uses
 
     @property
     def has_idle_disk(self) -> bool:

@@ -1,0 +1,1 @@
+"""PEFT LoRA adapters on streamed models."""

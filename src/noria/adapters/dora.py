@@ -1,0 +1,33 @@
+"""DoRA without a whole copy of each weight in every pass, which is how PEFT finds its norms."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_WEIGHTS_AT_A_TIME = 2**20
+
+
+@torch.no_grad()
+def freeze_dora(model: torch.nn.Module) -> None:
+    """The norms of an adapter that is not being trained are worked out once."""
+    layers: list[Any] = [m for m in model.modules() if getattr(m, "lora_magnitude_vector", None)]
+    for layer in layers:
+        for name, dora in layer.lora_magnitude_vector.items():
+            if type(dora).__name__ != "DoraLinearLayer":
+                continue
+            weight = layer.weight.T if layer.fan_in_fan_out else layer.weight
+            up, down = layer.lora_B[name].weight * layer.scaling[name], layer.lora_A[name].weight
+            step = len(weight) if layer.fan_in_fan_out else max(1, _WEIGHTS_AT_A_TIME // weight.shape[1])
+            pairs = zip(weight.split(step), up.split(step), strict=True)
+            norms = torch.cat([(rows.float() + part @ down).norm(dim=1) for rows, part in pairs])
+            vars(dora)["forward"] = functools.partial(_forward, dora, dora.weight / norms)
+
+
+def _forward(dora: Any, scales: Tensor, x: Tensor, **given: Any) -> Any:
+    if dora.weight.requires_grad or (base := given.get("base_result")) is None:
+        del vars(dora)["forward"]  # it is being trained after all, so the norms will change
+        return dora.forward(x, **given)
+    bias, update = given["base_layer"].bias, given["lora_B"](given["lora_A"](x)) * given["scaling"]
+    return (scales - 1) * (base if bias is None else base - bias) + scales * update

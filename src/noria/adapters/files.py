@@ -1,0 +1,95 @@
+"""An adapter's folder or repository: what it says, and whether Noria can apply it."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from noria.checkpoint.fingerprint import fingerprint
+from noria.checkpoint.hub import find_source
+from noria.checkpoint.index import read_header, read_json
+from noria.checkpoint.source import Source
+from noria.checkpoint.tensor import StoredTensor
+from noria.errors import NoriaError
+from noria.modeling.options import Options
+
+CONFIG, WEIGHTS, TEMPLATE = "adapter_config.json", "adapter_model.safetensors", "chat_template.jinja"
+_CHANGING_THE_BASE = ("pissa", "olora", "loftq", "corda", "lora_ga", "astra")
+
+
+def peft_library() -> Any:
+    try:
+        import peft
+    except ImportError:
+        raise NoriaError("An adapter needs PEFT. Install it with `pip install peft`.") from None
+    return peft
+
+
+@dataclass(frozen=True)
+class Adapter:
+    source: Source
+    settings: dict[str, Any]
+    file: str
+    tensors: dict[str, StoredTensor]
+
+    @property
+    def nbytes(self) -> int:
+        """Once it is applied. PEFT keeps the low-rank factors in fp32."""
+        return sum(t.numel * 4 if "lora_" in key else t.nbytes for key, t in self.tensors.items())
+
+    def fingerprint(self) -> str:
+        return fingerprint(self.source.folder, [CONFIG, self.file], whole=True)
+
+    def refusal(self, reason: str) -> NoriaError:
+        return NoriaError(f"The adapter {self.source.name} cannot be applied: {reason}.")
+
+
+def open_adapter(source: Source) -> Adapter:
+    """Fetches it, since it is small."""
+    file = next((name for name in (WEIGHTS, "adapter_model.bin") if source.size(name) is not None), None)
+    if source.size(CONFIG) is None or file is None:
+        raise NoriaError(
+            f"{source.name} is not a PEFT adapter: it has no {CONFIG if file else WEIGHTS}. "
+            "Give the folder or hub id that has them."
+        )
+    source.fetch([CONFIG, file, *[TEMPLATE] * bool(source.size(TEMPLATE))])
+    adapter = Adapter(source, read_json(source, CONFIG), file, read_header(source, file, {}))
+    settings = adapter.settings
+    if (kind := settings.get("peft_type")) != "LORA":
+        raise adapter.refusal(f"it is {kind}, and Noria takes LoRA")
+    if (task := settings.get("task_type")) not in (None, "CAUSAL_LM"):
+        raise adapter.refusal(f"it is for the task {task}, not for generating text")
+    if str(start := settings.get("init_lora_weights")).lower().startswith(_CHANGING_THE_BASE):
+        raise adapter.refusal(
+            f"it began as {start}, which changes the base's weights. Have PEFT save it as a plain "
+            "LoRA, with path_initial_model_for_weight_conversion"
+        )
+    for name in ("layer_replication", "alora_invocation_tokens", "arrow_config"):
+        if settings.get(name):
+            raise adapter.refusal(f"it uses {name}, which Noria does not support")
+    peft_library()  # now, so that a budget counts its code
+    return adapter
+
+
+def find_base_and_adapter(
+    name: str | os.PathLike[str], adapter: str | os.PathLike[str] | None, options: Options
+) -> tuple[Source, Adapter | None]:
+    """`name` may itself be an adapter, which then names its base."""
+    source = find_source(name, options.revision, options.token)
+    if source.size(CONFIG) is None or source.gguf:
+        return source, None if adapter is None else open_adapter(find_source(adapter, None, options.token))
+    if adapter is not None:
+        raise NoriaError(f"{source.name} is an adapter already. Give its base as the model.")
+    own = open_adapter(source)
+    weights = (n for n in source.names() if n.startswith(("model.", "model-", "pytorch_model")))
+    if source.size("config.json") is not None and any(weights):
+        return source, own
+    base, revision = own.settings.get("base_model_name_or_path"), own.settings.get("revision")
+    try:
+        if not isinstance(base, str) or not base:
+            raise NoriaError("It names none.")
+        return find_source(base, None if os.path.exists(base) else revision, options.token), own
+    except NoriaError as error:
+        raise NoriaError(
+            f"{source.name} is an adapter whose base cannot be found. {error} Give the base as "
+            f"the model, and this as {options.name('adapter')}."
+        ) from None

@@ -1,0 +1,50 @@
+"""A new adapter: the modules that it goes on, and the memory that training it takes."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from noria.errors import NoriaError
+from noria.modeling.blueprint import Blueprint
+from noria.modeling.options import Options
+from noria.modeling.recompute import layers_of
+
+# Routed experts see few tokens each, and a router's choice has no gradient. Mamba's code takes some
+# weights without calling their modules, and sparse attention's indexer only ranks.
+_NOT_BY_DEFAULT = re.compile(
+    r"\.experts\.|\.(router|indexer)\b|\.gate$|\.dt_proj$|\.(mixer|mamba)\.out_proj$"
+    r"|vision|visual|audio"
+)
+
+
+def find_targets(blueprint: Blueprint, names: Sequence[str] | None) -> dict[str, int]:
+    """Each module's path, and its inputs plus outputs. The default is all that the layers have."""
+    model = blueprint.skeleton
+    inside = {module for layer in layers_of(model) for module in layer.modules()}
+    sizes = {
+        path: (sum(module.weight.shape), module in inside)
+        for path, module in model.named_modules()
+        if isinstance(module, Conv1D | torch.nn.Embedding | torch.nn.Linear)
+        and (type(module).forward is torch.nn.Linear.forward or not isinstance(module, torch.nn.Linear) or names)
+    }
+    if names is None:
+        found = {p: size for p, (size, is_in) in sizes.items() if is_in and not _NOT_BY_DEFAULT.search(p)}
+        if not found:
+            raise NoriaError(f"{blueprint.source.name} has no usual modules. Give --target-modules.")
+        return found
+    for name in names:
+        if not any(f".{path}".endswith(f".{name}") for path in sizes):
+            known = ", ".join(sorted({path.rpartition(".")[2] for path in sizes}))
+            packed = " LoRA on packed experts cannot be streamed." * any(b.packed for b in blueprint.banks)
+            raise NoriaError(f"The model has no module {name} to adapt. It has {known}.{packed}")
+    endings = tuple(f".{name}" for name in names)
+    return {path: size for path, (size, _) in sizes.items() if f".{path}".endswith(endings)}
+
+
+def with_room_to_train(options: Options, nbytes: int) -> Options:
+    """The adapter is where the model computes. Its gradients and Adam's two moments are in RAM."""
+    reserved = options.reserved + 3 * nbytes
+    return replace(options, adapter_bytes=nbytes, reserved=reserved, is_training=True)

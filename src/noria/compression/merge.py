@@ -1,0 +1,182 @@
+"""`noria merge`: a plain checkpoint with an adapter folded in, under the base's own keys."""
+
+import functools
+import json
+import os
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from noria.adapters.apply import apply_adapter
+from noria.adapters.files import TEMPLATE, Adapter, find_base_and_adapter
+from noria.checkpoint.tensor import ITEM_BYTES, StoredTensor
+from noria.compression.compress import Compressed, config_for, identity_of, write_checkpoint
+from noria.compression.shards import Entry
+from noria.errors import NoriaError
+from noria.modeling.blueprint import Blueprint, draw_blueprint
+from noria.modeling.keys import Binding
+from noria.modeling.options import Options
+
+
+@dataclass
+class _Change:
+    """To one parameter, which becomes `whole`, or itself, plus `left @ right`."""
+
+    whole: Tensor | None = None
+    left: Tensor | None = None  # [matrices, rows, rank]
+    right: Tensor | None = None  # [matrices, rank, columns]
+    scale: float = 1.0
+    magnitudes: Tensor | None = None  # DoRA's, which each row's norm becomes
+
+    def transposed(self, name: str) -> "_Change":
+        if self.magnitudes is not None:
+            raise NoriaError(f"DoRA cannot be merged into {name}, which is stored transposed.")
+        sides = self.whole, self.right, self.left
+        whole, left, right = (None if side is None else side.mT for side in sides)
+        return _Change(whole, left, right, self.scale)
+
+    def rows(self, first: int, values: Tensor) -> Tensor:
+        """Some of its rows, as they become."""
+        stop = first + len(values)
+        if self.whole is not None:
+            values = self.whole.reshape(-1, values.shape[1])[first:stop]
+        values = values.float()
+        if self.left is not None and self.right is not None:
+            height, parts = self.left.shape[1], []
+            for index in range(first // height, (stop - 1) // height + 1):
+                some = slice(max(0, first - index * height), stop - index * height)
+                parts.append(self.left[index, some].float() @ self.right[index].float())
+            values = values + torch.cat(parts) * self.scale
+        if self.magnitudes is not None:
+            values = values * (self.magnitudes[first:stop] / values.norm(dim=1))[:, None]
+        return values
+
+
+# A change, the first of the tensor's rows that it is for, their count, and the parameter's row.
+_Piece = tuple[_Change, int, int, int]
+
+
+def merge(
+    name: str | os.PathLike[str],
+    adapter_name: str | os.PathLike[str],
+    folder: Path,
+    options: Options,
+    report: Callable[[float, float], None] = lambda done, total: None,
+) -> Compressed:
+    source, adapter = find_base_and_adapter(name, adapter_name, options)
+    assert adapter
+    if source.gguf:
+        raise NoriaError(f"{source.name} is GGUF. Merge into the model's safetensors checkpoint.")
+    if Path(os.path.expanduser(folder)).resolve().is_relative_to(adapter.source.folder.resolve()):
+        raise NoriaError(f"Noria never writes into an adapter. Give a folder outside {adapter.source.name}.")
+    blueprint = draw_blueprint(source, options)
+    config = config_for(source, "original")
+    entries, is_untied = _entries(blueprint, _changes(blueprint, adapter))
+    if is_untied:
+        for part in (config, *filter(None, [config.get("text_config")])):
+            part["tie_word_embeddings"] = False
+    job = {"format": "merged", "source": identity_of(blueprint), "adapter": adapter.fingerprint()}
+    own = {TEMPLATE: adapter.source} if adapter.source.size(TEMPLATE) else {}
+    text = json.dumps(config, indent=2).encode() + b"\n"
+    return write_checkpoint(blueprint, entries, job, text, folder, options, report, own)
+
+
+def _changes(blueprint: Blueprint, adapter: Adapter) -> dict[str, _Change]:
+    """By the parameter's name. PEFT puts the adapter into the skeleton, which has no weights."""
+    model, changes = blueprint.skeleton, defaultdict[str, _Change](_Change)
+    apply_adapter(model, adapter)
+
+    def plain(path: str) -> str:
+        return path.replace(".base_layer", "").replace(".modules_to_save.default", "")
+
+    used: set[Tensor] = set()
+    layers: dict[str, Any] = {p: m for p, m in model.named_modules() if hasattr(m, "lora_A")}
+    for path, layer in layers.items():
+        if embeds := bool(layer.lora_embedding_A):
+            down, up = layer.lora_embedding_A["default"], layer.lora_embedding_B["default"]
+        else:
+            down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+        if down.is_meta or down.ndim != 2:  # a tower's that it does not have, or a convolution
+            continue
+        name = f"{plain(path)}.{vars(layer).get('parameter_name', 'weight')}"
+        count = vars(layer).get("num_experts", 1)
+        left, right = up.view(len(up), -1, count).permute(2, 0, 1), down.view(count, -1, down.shape[1])
+        change = _Change(None, left.detach(), right.detach(), layer.scaling["default"])
+        if dora := dict(layer.lora_magnitude_vector).get("default"):
+            change.magnitudes = dora.weight.detach().float()
+            used.add(dora.weight)
+        is_transposed = count > 1 and getattr(layer.get_base_layer(), "is_transposed", False)
+        is_transposed = is_transposed or embeds or layer.fan_in_fan_out
+        changes[name] = change.transposed(name) if is_transposed else change
+        used |= {up, down}
+
+    known = {name for binding in _bindings(blueprint) for name in binding.names}
+    for path, parameter in model.named_parameters(remove_duplicate=False):
+        if not parameter.is_meta and parameter not in used:
+            changes[plain(path)].whole = parameter.detach()
+    if unknown := changes.keys() - known:
+        raise NoriaError(f"The adapter's {min(unknown)} cannot be merged. Apply it with --adapter.")
+    return changes
+
+
+def _bindings(blueprint: Blueprint) -> list[Binding]:
+    return [*blueprint.plain, *(binding for binding, _ in blueprint.streamed)]
+
+
+def _entries(blueprint: Blueprint, changes: dict[str, _Change]) -> tuple[list[Entry], bool]:
+    """Also whether the head has had to part from the embeddings."""
+    tensors, pieces, heads = blueprint.index.tensors, defaultdict[str, list[_Piece]](list), {}
+    keys = {(stored.file, stored.offset): key for key, stored in reversed(tensors.items())}
+    for binding in _bindings(blueprint):
+        if not changes.keys() & {*binding.names}:
+            continue
+        first, *tied = binding.names
+        if not isinstance(binding.origin, StoredTensor):
+            _add_converted(binding, changes[first], keys, pieces)
+            continue
+        key = keys[binding.origin.file, binding.origin.offset]
+        heads |= {name: tensors[key] for name in tied}
+        for name, target in [(first, key), *zip(tied, tied, strict=True)]:
+            if change := changes.get(name):
+                is_turned = binding.origin.is_swapped != tensors[key].is_swapped
+                pieces[target].append((change.transposed(name) if is_turned else change, 0, 2**62, 0))
+    entries = [Entry(key, stored, None, None) for key, stored in (tensors | heads).items()]
+    return [
+        replace(e, change=functools.partial(_apply, e.key, pieces[e.key])) if e.key in pieces else e
+        for e in entries
+    ], bool(heads)
+
+
+def _add_converted(
+    binding: Binding, change: _Change, keys: dict[tuple[str, int], str], pieces: dict[str, list[_Piece]]
+) -> None:
+    """For a parameter that transformers stacks, joins or splits as it loads."""
+    layout, name, row = binding.layout, binding.names[0], 0
+    if layout is None or layout.order or layout.panels or any(t.packing or t.strides for t in binding.stored):
+        raise NoriaError(
+            f"The adapter cannot be merged into {name} as this checkpoint stores it. Give the "
+            "model's bf16, fp16 or fp32 safetensors."
+        )
+    change, homes = change.transposed(name) if layout.swapped else change, binding.stored
+    for run in layout.runs:
+        home = next(t for t in homes if t.file == run.file and 0 <= run.offset - t.offset < t.nbytes)
+        first = (run.offset - home.offset) // (run.shape[1] * ITEM_BYTES[run.dtype])
+        pieces[keys[home.file, home.offset]].append((change, first, run.shape[0], row))
+        row += run.shape[0]
+
+
+def _apply(key: str, pieces: list[_Piece], first: int, values: Tensor) -> Tensor:
+    values = values.clone()
+    for change, start, count, row in pieces:
+        low, high = max(first, start), min(first + len(values), start + count)
+        if low < high:
+            some = values[low - first : high - first]
+            some.copy_(change.rows(row + low - start, some))
+            if not some.isfinite().all():
+                raise NoriaError(f"With the adapter, {key} holds a NaN or an infinity.")
+    return values

@@ -1,0 +1,56 @@
+"""A model with all that goes with it: an adapter and a draft."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import replace
+
+from transformers import PreTrainedModel
+
+from noria.adapters.apply import apply_adapter
+from noria.adapters.files import find_base_and_adapter, peft_library
+from noria.adapters.targets import find_targets, with_room_to_train
+from noria.drafts import Name, load_with_draft
+from noria.errors import NoriaError
+from noria.modeling.blueprint import draw_blueprint
+from noria.modeling.loader import runtime_of
+from noria.modeling.options import Options
+from noria.modeling.planner import plan_model
+from noria.planning.plan import Plan
+
+
+def load_all(
+    name: Name,
+    options: Options,
+    draft: Name | None,
+    adapter_name: Name | None,
+    report: Callable[[float, float], None] = lambda done, total: None,
+) -> PreTrainedModel:
+    source, adapter = find_base_and_adapter(name, adapter_name, options)
+    if adapter is None:
+        return load_with_draft(source, options, draft, report)
+    model = load_with_draft(source, replace(options, adapter_bytes=adapter.nbytes), draft, report)
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(runtime_of(model).close)
+        apply_adapter(model, adapter)
+        on_failure.pop_all()
+    return model
+
+
+def plan_all(
+    name: Name,
+    options: Options,
+    context: int | None,
+    disk_rate: float | str | None,
+    adapter_name: Name | None,
+    rank: int | None,
+) -> Plan:
+    if rank is not None and (type(rank) is not int or rank < 1):
+        raise NoriaError(f"rank cannot be {rank!r}. Give a positive whole number.")
+    source, adapter = find_base_and_adapter(name, adapter_name, options)
+    if rank:
+        peft_library()
+        sizes = find_targets(draw_blueprint(source, options), None).values()
+        options = with_room_to_train(options, adapter.nbytes if adapter else 4 * rank * sum(sizes))
+    elif adapter:
+        options = replace(options, adapter_bytes=adapter.nbytes)
+    return plan_model(source, options, context or (512 if rank else context), disk_rate)

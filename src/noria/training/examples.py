@@ -1,0 +1,132 @@
+"""Records as tokens, with the ones that are learnt marked. They wait in a file, not in memory."""
+
+import tempfile
+from array import array
+from typing import Any, NamedTuple
+
+import numpy as np
+from transformers import PreTrainedModel
+
+from noria.errors import NoriaError, first_line
+from noria.generation.prefixes import common_length
+from noria.generation.text import encode_text, end_tokens, render_chat, tokenizer_of
+from noria.modeling.shape import context_limit
+from noria.streaming.spill_file import spill_folder
+from noria.training.records import Record
+from noria.training.settings import Recipe
+
+IGNORED = -100
+
+
+class Example(NamedTuple):
+    tokens: list[int]
+    labels: list[int]  # each token, or IGNORED
+
+    @property
+    def learnt(self) -> int:
+        return sum(label != IGNORED for label in self.labels[1:])
+
+
+class Encoder:
+    """A prompt becomes the very tokens that `noria run` would give the model."""
+
+    def __init__(self, model: PreTrainedModel, recipe: Recipe) -> None:
+        self._tokenizer: Any = tokenizer_of(model)
+        self._is_templated = bool(self._tokenizer.chat_template) and not recipe.raw
+        self._longest = min(recipe.max_length, context_limit(model) or recipe.max_length)
+        own, self._ends = self._tokenizer.eos_token_id, end_tokens(model)
+        self._end = [own] if own in self._ends or (own is not None and not self._ends) else self._ends[:1]
+
+    def __call__(self, record: Record) -> list[Example]:
+        if record.text:  # in windows that overlap by a token, so that each is learnt once
+            tokens = self._ended(encode_text(self._tokenizer, record.text, False))
+            starts = range(0, len(tokens) - 1, self._longest - 1)
+            return [Example(*[tokens[at : at + self._longest]] * 2) for at in starts]
+        example = self._templated(record) if self._is_templated else self._plain(record)
+        if len(example.tokens) > self._longest:
+            raise NoriaError(
+                f"It has {len(example.tokens)} tokens, and --max-length or the model's context "
+                f"allows {self._longest}."
+            )
+        if not example.learnt:
+            raise NoriaError("The chat template leaves out its reply.")
+        return [example]
+
+    def _ended(self, tokens: list[int]) -> list[int]:
+        return tokens if tokens[-1:] == self._end else tokens + self._end
+
+    def _plain(self, record: Record) -> Example:
+        """A conversation is laid out as `noria chat` does for a model with no template."""
+        tokens, labels = list[int](), list[int]()
+        pending = ""
+        for turn in record.turns:
+            if turn["role"] != "assistant":
+                label = "" if record.is_pair else f"{turn['role'].capitalize()}: "
+                pending += "\n\n" * bool(pending or tokens) + label + turn["content"]
+                continue
+            pending += "" if record.is_pair else "\n\nAssistant:"
+            gap = "" if pending[-1].isspace() or turn["content"][:1].isspace() else " "
+            prompt = encode_text(self._tokenizer, pending, is_templated=bool(tokens))
+            both = encode_text(self._tokenizer, pending + gap + turn["content"], bool(tokens))
+            count, both, pending = common_length(prompt, both), self._ended(both), ""
+            tokens, labels = tokens + both, labels + [IGNORED] * count + both[count:]
+        return Example(tokens, labels)
+
+    def _templated(self, record: Record) -> Example:
+        tokenizer, turns = self._tokenizer, record.turns
+        whole = self._render(turns)
+        tokens = encode_text(tokenizer, whole, is_templated=True)
+        labels = [IGNORED] * len(tokens)
+
+        def tokens_in(characters: int) -> int:
+            return common_length(encode_text(tokenizer, whole[:characters], True), tokens)
+
+        for number, turn in enumerate(turns):
+            if turn["role"] != "assistant" or not number:
+                continue
+            before, through = render_chat(tokenizer, turns[:number]), self._render(turns[: number + 1])
+            start = common_length(map(ord, before), map(ord, whole))
+            if whole.startswith(before) and whole.startswith(through):
+                first, stop = tokens_in(start), tokens_in(len(through))
+            else:  # the template writes a turn otherwise once it is not the last
+                content = turn["content"].rpartition("</think>")[2].strip()
+                if not content or (at := whole.find(content, max(0, start - len(content)))) < 0:
+                    continue
+                first, stop = tokens_in(at), tokens_in(at + len(content)) + 1
+            ends = [place + 1 for place in range(first, min(stop, len(tokens))) if tokens[place] in self._ends]
+            stop = ends[-1] if ends else stop  # the model never writes what follows its end token
+            labels[first:stop] = tokens[first:stop]
+        return Example(tokens, labels)
+
+    def _render(self, turns: tuple[dict[str, Any], ...]) -> str:
+        try:
+            return str(self._tokenizer.apply_chat_template(list(turns), tokenize=False))
+        except Exception as error:  # a template is a program, and may raise anything
+            raise NoriaError(f"The chat template failed: {first_line(error)}.") from error
+
+
+class Examples:
+    """A token that is not learnt is stored as its complement."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile(dir=spill_folder())  # noqa: SIM115
+        self._starts = array("q", [0])
+        self.longest = 0
+
+    def add(self, example: Example) -> None:
+        tokens = np.array(example.tokens, dtype=np.int32)
+        self._file.seek(self._starts[-1])
+        self._file.write(np.where(np.array(example.labels) == IGNORED, ~tokens, tokens).tobytes())
+        self._starts.append(self._file.tell())
+        self.longest = max(self.longest, len(tokens))
+
+    def __len__(self) -> int:
+        return len(self._starts) - 1
+
+    def __getitem__(self, number: int) -> Example:
+        self._file.seek(start := self._starts[number])
+        kept = np.frombuffer(self._file.read(self._starts[number + 1] - start), dtype=np.int32)
+        return Example(np.where(kept < 0, ~kept, kept).tolist(), np.where(kept < 0, IGNORED, kept).tolist())
+
+    def close(self) -> None:
+        self._file.close()

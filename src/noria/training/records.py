@@ -1,0 +1,112 @@
+"""Training records in their four forms, from any file of rows."""
+
+import contextlib
+import hashlib
+import json
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from noria.errors import NoriaError
+from noria.records.reader import open_rows
+from noria.records.row import Row, find_column
+from noria.records.text import explained
+
+T = TypeVar("T")
+_COLUMNS = ("messages", "instruction", "prompt", "text")
+_ROLES = ("system", "user", "assistant", "tool")
+_MOST_NAMED = 10
+
+
+class Record(NamedTuple):
+    """Plain text, of which all is learnt, or turns, of which the assistant's are."""
+
+    text: str = ""
+    turns: tuple[dict[str, Any], ...] = ()
+    is_pair: bool = False  # a prompt and its completion, which need no template
+
+
+class Records:
+    def __init__(self, path: Path, skips_bad: bool) -> None:
+        """Reads the file through, so that what is malformed is named before the model loads."""
+        self.path, self._skips_bad = path, skips_bad
+        self._rows = open_rows(path, (), _COLUMNS)
+        with explained(path), path.open("rb") as stream:
+            self.digest = hashlib.file_digest(stream, "sha256").hexdigest()
+        with warnings.catch_warnings(action="ignore"):  # they come again, with the tokens' faults
+            for _ in self.each(lambda record: record):
+                pass
+
+    def each(self, convert: Callable[[Record], T]) -> Iterator[T]:
+        problems, bad, good = list[str](), 0, 0
+        for row in self._rows():
+            try:
+                result = convert(_record(row))
+            except NoriaError as error:
+                bad += 1
+                problems += [f"  {row.where}: {error}"] * (bad <= _MOST_NAMED)
+                continue
+            good += 1
+            yield result
+        listed = "\n".join(problems) + f"\n  and {bad - _MOST_NAMED} more" * (bad > _MOST_NAMED)
+        count = f"{bad} bad record{'s' * (bad != 1)}"
+        if not good:
+            raise NoriaError(f"{self.path} has no record to train on.\n{listed}".strip())
+        if bad and not self._skips_bad:
+            raise NoriaError(f"{self.path} has {count}. Mend them, or give --skip-bad-records.\n{listed}")
+        if bad:
+            warnings.warn(f"Left out {count} of {self.path}:\n{listed}", stacklevel=2)
+
+
+def _record(row: Row) -> Record:
+    if row.problem:
+        raise NoriaError(f"{row.problem[0].upper()}{row.problem[1:]}.")
+
+    def value(name: str) -> Any:
+        column = find_column(name, row.fields)
+        return None if column is None or row.fields[column] == "" else row.fields[column]
+
+    def text(name: str, is_needed: bool = True) -> str:
+        given = value(name)
+        given = json.dumps(given) if isinstance(given, int | float) else given or ""
+        if not isinstance(given, str) or (is_needed and not given.strip()):
+            raise NoriaError(f"Its {name} is {'not text' if isinstance(given, list | dict) else 'missing or empty'}.")
+        return given
+
+    def pair(prompt: str, completion: str) -> Record:
+        turns = [("system", text("system", False)), ("user", prompt), ("assistant", completion)]
+        return Record("", tuple({"role": r, "content": c} for r, c in turns if c), is_pair=True)
+
+    if value("messages") is not None:
+        return _conversation(value("messages"))
+    if value("instruction") is not None:
+        prompt = "\n\n".join(filter(None, (text("instruction"), text("input", False))))
+        return pair(prompt, text("output"))
+    if isinstance(value("prompt"), list) and isinstance(value("completion"), list):
+        return _conversation(value("prompt") + value("completion"))
+    if value("prompt") is not None or value("completion") is not None:
+        return pair(text("prompt"), text("completion"))
+    if value("text") is not None:
+        return Record(text("text"))
+    has = ", ".join(name[:30] for name in list(row.fields)[:10] if row.fields[name]) or "nothing"
+    raise NoriaError(
+        f"It has {has}, and needs text; prompt and completion; instruction and output; or messages."
+    )
+
+
+def _conversation(messages: Any) -> Record:
+    if isinstance(messages, str):  # as in a cell of a table
+        with contextlib.suppress(ValueError, RecursionError):
+            messages = json.loads(messages)
+    if not isinstance(messages, list) or not all(isinstance(m, dict) for m in messages):
+        raise NoriaError("Its messages are not a list of objects.")
+    turns = [{key: v for key, v in message.items() if v is not None} for message in messages]
+    for number, turn in enumerate(turns, 1):
+        if turn.get("role") not in _ROLES or not isinstance(turn.setdefault("content", ""), str):
+            raise NoriaError(f"Message {number} needs text as its content, and a role: {', '.join(_ROLES)}.")
+    while turns and not (turns[-1]["role"] == "assistant" and (turns[-1]["content"].strip() or turns[-1].get("tool_calls"))):
+        turns.pop()
+    if len(turns) < 2:
+        raise NoriaError("Its messages have no reply by the assistant to learn.")
+    return Record(turns=tuple(turns))

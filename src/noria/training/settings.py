@@ -1,0 +1,29 @@
+"""What a training run is told. It has no heavy import, since the command's help shows these."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What decides the adapter. A run is resumed only with the same."""
+
+    rank: int = 16
+    alpha: float | None = None  # twice the rank
+    dropout: float = 0.0
+    target_modules: tuple[str, ...] | None = None
+    batch_size: int = 8  # records in a step
+    max_length: int = 1024
+    raw: bool = False
+    skip_bad_records: bool = False
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """What may change when a run is resumed."""
+
+    steps: int | None = None
+    epochs: float = 1.0  # unless there are `steps`
+    learning_rate: float = 2e-4
+    validate_every: int | None = None  # steps. The default is a quarter of the run
+    save_seconds: float = 60.0

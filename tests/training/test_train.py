@@ -1,0 +1,199 @@
+import json
+import shutil
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import noria
+from noria.modeling.options import Options
+from noria.training.examples import IGNORED, Encoder
+from noria.training.records import Records
+from noria.training.run import train
+from noria.training.settings import Recipe, Schedule
+from tests.checkpoints import assert_same_logits, in_memory, write_checkpoint, write_tokenizer
+from tests.cli.test_commands import noria as command
+from tests.generation.test_engine import HYBRID
+from tests.simulated import SimulatedDevice
+
+TEMPLATE = (
+    "{% for m in messages %}<{{ m.role[0] }}>{{ m.content }}</s>\n{% endfor %}"
+    "{% if add_generation_prompt %}<a>{% endif %}"
+)
+FORGETFUL = TEMPLATE.replace("m.content", "m.content if loop.last else m.content.split('</think>')[-1]")
+RECIPE, SCHEDULE = Recipe(rank=4, dropout=0.1, batch_size=3), Schedule(6, learning_rate=3e-3, save_seconds=0)
+
+
+@pytest.fixture(scope="module")
+def base(llama, tmp_path_factory):
+    folder = shutil.copytree(llama, tmp_path_factory.mktemp("base") / "tiny")
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    return folder
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+@pytest.fixture
+def data(tmp_path):
+    rows = [{"prompt": f"{n}" + "?" * (n % 7 * 9), "completion": "yes"} for n in range(22)]
+    return write_rows(tmp_path / "data.jsonl", rows)
+
+
+def weights(folder):
+    return load_file(folder / "adapter_model.safetensors")
+
+
+def turns(*texts):
+    return {"messages": [{"role": ("user", "assistant")[n % 2], "content": t} for n, t in enumerate(texts)]}
+
+
+@pytest.mark.parametrize(
+    ("row", "template", "whole", "learnt"),
+    [
+        ({"text": "Hi"}, TEMPLATE, "Hi</s>", "Hi</s>"),
+        ({"Prompt": "2+2", "Completion": 4}, TEMPLATE, "<u>2+2</s><a>4</s>", "4</s>"),
+        ({"instruction": "Add", "input": "1", "output": "2"}, None, "Add\n\n1 2</s>", " 2</s>"),
+        (turns("no", "no", "so?", "ok"), TEMPLATE, "<u>no</s><a>no</s><u>so?</s><a>ok</s>", "no</s>ok</s>"),
+        (turns("a", "x</think>b", "c", "y</think>d"), FORGETFUL, "<u>a</s><a>b</s><u>c</s><a>y</think>d</s>", "b</s>y</think>d</s>"),
+        (turns("a", "b", "c", "d"), None, "User: a\n\nAssistant: b</s>\n\nUser: c\n\nAssistant: d</s>", " b</s> d</s>"),
+    ],
+)
+def test_only_replies_are_learnt(base, tmp_path, row, template, whole, learnt):
+    model = noria.load(base)
+    model.tokenizer.chat_template = template
+    ((example,),) = Records(write_rows(tmp_path / "a.jsonl", [row]), False).each(Encoder(model, Recipe()))
+    decode = model.tokenizer.decode
+    assert decode(example.tokens).replace("</s>\n<", "</s><").strip() == whole
+    assert decode([label for label in example.labels if label != IGNORED]) == learnt
+
+
+def test_long_text_is_learnt_in_windows(base, tmp_path):
+    (tmp_path / "a.txt").write_text("abcdefghij\n")
+    model = noria.load(base)
+    (examples,) = Records(tmp_path / "a.txt", False).each(Encoder(model, Recipe(max_length=5)))
+    assert [model.tokenizer.decode(e.tokens) for e in examples] == ["abcde", "efghi", "ij</s>"]
+
+
+def test_bad_records_are_named_before_any_step(base, tmp_path):
+    rows = [{"text": "ok"}, {"prompt": "a"}, turns("a"), {"label": 1}, {"messages": [{"role": "x"}]}]
+    file, out = write_rows(tmp_path / "a.jsonl", rows), tmp_path / "out"
+    with pytest.raises(noria.NoriaError, match=r"(?s)4 bad.*line 2.*completion.*line 3.*line 4.*line 5"):
+        train("no/model", file, out, Options(), RECIPE, SCHEDULE)
+    write_rows(file, [{"text": "ok"}, {"prompt": "a" * 300, "completion": "b"}])
+    with pytest.raises(noria.NoriaError, match=r"line 2: It has 3\d\d tokens"):
+        train(base, file, out, Options(), RECIPE, SCHEDULE)
+    assert not list(out.iterdir())
+    with pytest.warns(UserWarning, match="Left out 1 bad"):
+        assert train(base, file, out, Options(), replace(RECIPE, skip_bad_records=True), Schedule(1)).examples == 1
+
+
+@pytest.mark.parametrize("device", ["cpu", "simulated"])
+def test_the_steps_are_those_of_a_plain_loop(base, tmp_path, device):
+    pairs = [("a", "bb"), ("c" * 200, "d"), ("ee", "f" * 40)]
+    file = write_rows(tmp_path / "a.jsonl", [{"prompt": p, "completion": c} for p, c in pairs])
+    device = SimulatedDevice(copy_delay=0, compute_delay=0) if device == "simulated" else device
+    options, recipe = Options("200MiB", device), Recipe(rank=4, target_modules=("q_proj", "down_proj"))
+    train(base, file, tmp_path / "out", options, recipe, Schedule(3, learning_rate=1e-3))
+
+    reference, tokenizer = in_memory(base), noria.load(base).tokenizer
+    torch.manual_seed(0)
+    reference = peft.get_peft_model(reference, peft.LoraConfig(r=4, lora_alpha=8, target_modules=["q_proj", "down_proj"]))
+    trainable = [p for p in reference.parameters() if p.requires_grad]
+    optimiser = torch.optim.AdamW(trainable, weight_decay=0)
+    for step in range(3):
+        losses = []
+        for prompt, completion in pairs:
+            ids = tokenizer(f"<u>{prompt}</s>\n<a>{completion}</s>", return_tensors="pt").input_ids
+            count = len(completion) + 1
+            losses.append(torch.nn.functional.cross_entropy(reference(ids).logits[0, -count - 1 : -1], ids[0, -count:], reduction="none"))
+        optimiser.zero_grad()
+        torch.cat(losses).mean().backward()
+        torch.nn.utils.clip_grad_norm_(trainable, 1.0)
+        optimiser.param_groups[0]["lr"] = 1e-3 * (step + 1) / 5
+        optimiser.step()
+    torch.testing.assert_close(weights(tmp_path / "out"), peft.get_peft_model_state_dict(reference), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("qwen3_5_text", HYBRID), ("qwen2_moe", {"num_experts": 8, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64, "mlp_only_layers": [0]})],
+)
+def test_it_learns_and_peft_loads_the_result(tmp_path, data, family, settings):
+    base = write_tokenizer(write_checkpoint(tmp_path / "base", family, **settings))
+    report = train(base, data, tmp_path / "out", Options(), replace(RECIPE, raw=True), replace(SCHEDULE, steps=8))
+    assert report.history[-1]["loss"] < report.history[0]["loss"] - 1
+    assert_same_logits(noria.load(tmp_path / "out"), peft.PeftModel.from_pretrained(in_memory(base), tmp_path / "out"))
+
+
+KILLED = """
+import os, pathlib, signal, sys
+from noria.cli.main import main
+replace, left = pathlib.Path.replace, [int(sys.argv.pop(1))]
+def counted(*paths):
+    left[0] -= 1
+    if not left[0]:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return replace(*paths)
+pathlib.Path.replace = counted
+main()
+"""
+
+
+def test_a_killed_run_ends_with_the_same_adapter(base, data, tmp_path):
+    schedule = replace(SCHEDULE, steps=10)  # into a second epoch
+    whole = train(base, data, tmp_path / "whole", Options(), RECIPE, schedule)
+    arguments = ["train", base, data, "-o", tmp_path / "out", "--steps", 10, "--rank", 4]
+    arguments += ["--dropout", 0.1, "--batch-size", 3, "--learning-rate", 3e-3, "--save-every", 0]
+    for files in (8, 16):  # between two files of a save, and before the first of one
+        done = subprocess.run([sys.executable, "-c", KILLED, *map(str, [files, *arguments])])
+        assert done.returncode == -signal.SIGKILL
+    report = json.loads(command(*arguments, "--json")[0])
+    assert 0 < report["tokens"] < whole.tokens / 2 and report["history"] == whole.history
+    torch.testing.assert_close(weights(tmp_path / "out"), weights(tmp_path / "whole"), atol=0, rtol=0)
+
+
+def test_a_run_goes_further_but_is_not_mixed(base, data, tmp_path, mixtral):
+    out = tmp_path / "out"
+    train(base, data, tmp_path / "whole", Options(), RECIPE, SCHEDULE)
+    train(base, data, out, Options(), RECIPE, replace(SCHEDULE, steps=2))
+    for words, arguments in [
+        ("another rank", (base, data, out, Options(), replace(RECIPE, rank=2))),
+        ("another dtype", (base, data, out, Options(dtype="bf16"), RECIPE)),
+        ("another data file", (base, write_rows(tmp_path / "b.jsonl", [{"text": "ab"}]), out, Options(), RECIPE)),
+        ("not from `noria train`", (base, data, tmp_path, Options(), RECIPE)),
+        ("never writes into", (base, data, base / "lora", Options(), RECIPE)),
+        ("packed experts", (mixtral, data, tmp_path / "new", Options(), Recipe(target_modules=("w1",)))),
+    ]:
+        with pytest.raises(noria.NoriaError, match=words):
+            train(*arguments, SCHEDULE)
+    train(base, data, out, Options(), RECIPE, SCHEDULE)
+    torch.testing.assert_close(weights(out), weights(tmp_path / "whole"), atol=0, rtol=0)
+    first, later = (train(m, data, tmp_path / n, Options(), RECIPE, Schedule(1)) for m, n in ((base, "a"), (out, "b")))
+    assert later.history[0]["loss"] < first.history[0]["loss"] - 0.5
+
+
+def test_a_nan_stops_the_run_and_keeps_the_last_good_state(base, data, tmp_path):
+    out = tmp_path / "out"
+    train(base, data, out, Options(), RECIPE, replace(SCHEDULE, steps=2))
+    good = {key: tensor.clone() for key, tensor in weights(out).items()}
+    with pytest.raises(noria.NoriaError, match=r"not finite after 3 steps.*state after 2 steps"):
+        train(base, data, out, Options(), RECIPE, replace(SCHEDULE, learning_rate=1e30))
+    torch.testing.assert_close(weights(out), good)
+    assert train(base, data, out, Options(), RECIPE, SCHEDULE).done == 6
+
+
+def test_version_1_resumes(tmp_path):
+    kept = shutil.copytree(Path(__file__).parent / "version-1", tmp_path / "kept")
+    options = kept / "data.jsonl", kept / "run", Options(), Recipe(rank=1, target_modules=("q_proj",), batch_size=2, raw=True)
+    report = train(kept / "model", *options, Schedule(4, learning_rate=1e-2))
+    assert (report.done, report.tokens) == (4, 2 * 2 * 6)
+    torch.testing.assert_close(weights(kept / "run"), load_file(kept / "after-4-steps.safetensors"), atol=1e-5, rtol=0)
