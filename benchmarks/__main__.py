@@ -33,7 +33,8 @@ from benchmarks import (
 
 MODULES = (
     reference, fits, least, peak, ablation, curve, experts, moe, gguf_file, formats, quality,
-    kernels, kimi, classify, crowd, long, spill, drafts, clients, train, simulated, gpu, architectures,
+    kernels, kimi, classify, crowd, long, spill, drafts, clients, train, simulated, gpu,
+    architectures,
 )  # fmt: skip
 TABLES = {module.__name__.split(".")[1]: module for module in MODULES}
 

@@ -30,9 +30,15 @@ def sparse_checkpoint(work: Path, kind: str, layers: int | None = None) -> Path:
     from transformers import AutoConfig, AutoModelForCausalLM
 
     settings = LARGE[kind] | ({"num_hidden_layers": layers} if layers else {})
-    config, folder = AutoConfig.for_model(kind, dtype="bfloat16", **settings), work / f"{kind}-{layers}"
+    config, folder = (
+        AutoConfig.for_model(kind, dtype="bfloat16", **settings),
+        work / f"{kind}-{layers}",
+    )
     with torch.device("meta"):
-        shapes = {n: tuple(p.shape) for n, p in AutoModelForCausalLM.from_config(config).named_parameters()}
+        shapes = {
+            n: tuple(p.shape)
+            for n, p in AutoModelForCausalLM.from_config(config).named_parameters()
+        }
     models.write_shards(folder, json.loads(config.to_json_string()), shapes, sparse=True)
     return folder
 
@@ -62,8 +68,14 @@ def step(folder: str, device_memory: str = "") -> dict[str, float]:
         options = replace(options, device=device, device_memory=int(device_memory), memory=6 * GIB)
         live = LiveBytes(device)
     ids = [n * 7919 % 40000 for n in range(TOKENS)]
-    with trainable(find_base_and_adapter(folder, None, options)[0], None, Recipe(), options) as wrapped:
-        learner, runtime, began = Learner(wrapped.get_base_model()), runtime_of(wrapped), time.perf_counter()
+    with trainable(
+        find_base_and_adapter(folder, None, options)[0], None, Recipe(), options
+    ) as wrapped:
+        learner, runtime, began = (
+            Learner(wrapped.get_base_model()),
+            runtime_of(wrapped),
+            time.perf_counter(),
+        )
         with live:
             learner.loss([Example(ids, ids)], learns=True)
         learner.clip()
@@ -95,8 +107,14 @@ def main(work: Path, rounds: int) -> None:
         [
             ("A step, s", summary((r["seconds"] for r in results), ".0f")),
             ("The best fp32 product, GFLOP/s", summary((r["fp32"] / 1e9 for r in results), ".0f")),
-            ("The step, as a share of that", summary((flops / r["seconds"] / r["fp32"] for r in results), ".0%")),
-            ("Waiting for the disk", summary((r["stalled"] / r["seconds"] for r in results), ".1%")),
+            (
+                "The step, as a share of that",
+                summary((flops / r["seconds"] / r["fp32"] for r in results), ".0%"),
+            ),
+            (
+                "Waiting for the disk",
+                summary((r["stalled"] / r["seconds"] for r in results), ".1%"),
+            ),
             ("Peak RSS, GiB", summary(r["peak"] / GIB for r in results)),
         ],
     )
@@ -107,8 +125,13 @@ def main(work: Path, rounds: int) -> None:
         whole, short = (noria.plan(sparse_checkpoint(work, kind, n), **card) for n in (None, 4))
         budget = min(short.min_device_memory, MEMORY)
         peak = _in_a_process(sparse_checkpoint(work, kind, 4), budget)["peak"]
-        rows.append([f"`{kind}`", *(nbytes >> 20 for nbytes in (whole.min_device_memory, budget, peak))])
-    table(["27B shapes", "Least VRAM, MiB", "Budget for 4 of the layers, MiB", "Their peak, MiB"], rows)
+        rows.append(
+            [f"`{kind}`", *(nbytes >> 20 for nbytes in (whole.min_device_memory, budget, peak))]
+        )
+    table(
+        ["27B shapes", "Least VRAM, MiB", "Budget for 4 of the layers, MiB", "Their peak, MiB"],
+        rows,
+    )
 
 
 if __name__ == "__main__":

@@ -10,26 +10,26 @@ from unittest import mock
 import torch
 
 import noria
-from noria.errors import BudgetError, first_line
 from noria.adapters.targets import find_targets
 from noria.checkpoint.hub import find_source
-from noria.modeling.blueprint import draw_blueprint
-from noria.modeling.options import Options
-from tests.lora import adapted, loss_and_gradients, tightest
+from noria.errors import BudgetError, first_line
 from noria.generation.ahead import speculate
 from noria.generation.answer import answer
 from noria.generation.engine import Engine
 from noria.generation.request import Request
 from noria.generation.sampling import Sampler
 from noria.generation.speculation import Speculator
+from noria.modeling.blueprint import draw_blueprint
 from noria.modeling.loader import runtime_of
 from noria.modeling.long import LongCall
+from noria.modeling.options import Options
 from noria.modeling.spill import can_spill
 from noria.planning.budget import Budget, least_room
 from noria.planning.context import Blocking
 from noria.streaming.spill_file import SpillFile
 from tests.checkpoints import memory_for
 from tests.guesses import oracle
+from tests.lora import adapted, loss_and_gradients, tightest
 from tests.tiny_configs import PLAIN_TOKENS, WINDOW, auto_class, tiny_config, tiny_model
 
 PROMPT_TOKENS = 2 * WINDOW + 3

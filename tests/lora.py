@@ -14,7 +14,10 @@ from tests.checkpoints import in_memory
 
 def adapted(model, **settings):
     """The same weights for the same settings, and none of them zero."""
-    config = peft.LoraConfig(**{"r": 4, "target_modules": "all-linear", "task_type": "CAUSAL_LM"} | copy.deepcopy(settings))
+    config = peft.LoraConfig(
+        **{"r": 4, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
+        | copy.deepcopy(settings)
+    )
     wrapped, generator = peft.get_peft_model(model, config), torch.Generator().manual_seed(2)
     with torch.no_grad():
         for name, parameter in wrapped.named_parameters():
@@ -47,7 +50,9 @@ def tightest(chunk=5):
     arrange = gradients.arrange
 
     def tight(budget, shape, needs, may_chunk):
-        return Arrangement(arrange(budget, shape, needs, may_chunk).shape, chunk if may_chunk else None, False)
+        return Arrangement(
+            arrange(budget, shape, needs, may_chunk).shape, chunk if may_chunk else None, False
+        )
 
     with mock.patch.object(gradients, "arrange", tight):
         yield

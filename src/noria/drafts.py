@@ -70,7 +70,11 @@ def load_with_draft(
 
 
 def _prepare(
-    name: Source, options: Options, draft: Name, own: Options, report: Callable[[float, float], None]
+    name: Source,
+    options: Options,
+    draft: Name,
+    own: Options,
+    report: Callable[[float, float], None],
 ) -> tuple[Name, Budget]:
     """Where the draft is, and its budget. All that can refuse it comes before any download."""
     large = draw_blueprint(name, options)

@@ -37,7 +37,10 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_it_gives_pefts_logits_applied_and_merged(tmp_path, case):
     family, settings, lora = CASES[case]
-    base, folder = write_checkpoint(tmp_path / "base", family, shard="1MB", **settings), tmp_path / "lora"
+    base, folder = (
+        write_checkpoint(tmp_path / "base", family, shard="1MB", **settings),
+        tmp_path / "lora",
+    )
     reference = write_adapter(base, folder, **lora)
     assert (reference(token_ids()).logits - in_memory(base)(token_ids()).logits).abs().max() > 0.01
     model = noria.load(base, memory=memory_for(base, 1.5), adapter=folder)
@@ -50,7 +53,9 @@ def test_it_gives_pefts_logits_applied_and_merged(tmp_path, case):
 
 def test_lora_on_packed_experts_is_refused_and_can_be_merged(mixtral, tmp_path):
     targets = ["experts.gate_up_proj", "experts.down_proj"]
-    reference = write_adapter(mixtral, tmp_path / "lora", target_modules=[], target_parameters=targets)
+    reference = write_adapter(
+        mixtral, tmp_path / "lora", target_modules=[], target_parameters=targets
+    )
     with pytest.raises(noria.NoriaError, match=r"packed experts.*noria merge"):
         noria.load(tmp_path / "lora")
     merge(mixtral, tmp_path / "lora", tmp_path / "merged", Options())
@@ -67,7 +72,10 @@ def test_a_compressed_base_is_merged_as_its_decoded_weights(llama, tmp_path):
 
 def test_a_folder_names_its_base_in_any_key_layout_and_file(llama, tmp_path):
     reference = write_adapter(llama, tmp_path)
-    tensors = {k.replace(".layers.", ".language_model.layers."): t.clone() for k, t in load_file(tmp_path / "adapter_model.safetensors").items()}
+    tensors = {
+        k.replace(".layers.", ".language_model.layers."): t.clone()
+        for k, t in load_file(tmp_path / "adapter_model.safetensors").items()
+    }
     torch.save(tensors, tmp_path / "adapter_model.bin")
     (tmp_path / "adapter_model.safetensors").unlink()
     (tmp_path / "chat_template.jinja").write_text("Its own")
@@ -84,9 +92,13 @@ def test_a_job_does_not_mix_adapters(llama, tmp_path):
     noria.run_batch(model, source, output, raw=True, max_tokens=6, limit=1)
     with pytest.raises(noria.NoriaError, match="model"):
         noria.run_batch(noria.load(llama), source, output, raw=True, max_tokens=6)
-    noria.run_batch(noria.load(llama, adapter=tmp_path / "lora"), source, output, raw=True, max_tokens=6)
+    noria.run_batch(
+        noria.load(llama, adapter=tmp_path / "lora"), source, output, raw=True, max_tokens=6
+    )
     ids = reference.generate(model.tokenizer("b", return_tensors="pt").input_ids, max_new_tokens=6)
-    assert json.loads(output.read_text().splitlines()[1])["output"] == model.tokenizer.decode(ids[0, 1:])
+    assert json.loads(output.read_text().splitlines()[1])["output"] == model.tokenizer.decode(
+        ids[0, 1:]
+    )
 
 
 @pytest.mark.parametrize(
@@ -97,7 +109,11 @@ def test_a_job_does_not_mix_adapters(llama, tmp_path):
         ({"base_model_name_or_path": "/no/such/base"}, None, "base cannot be found"),
         ({"r": 5}, None, "size mismatch"),
         ({"target_modules": ["q_proj"]}, None, "the model has no"),
-        ({}, lambda ts: {k.replace("layers.2", "layers.9"): t for k, t in ts.items()}, "no model.layers.9"),
+        (
+            {},
+            lambda ts: {k.replace("layers.2", "layers.9"): t for k, t in ts.items()},
+            "no model.layers.9",
+        ),
         ({}, lambda ts: {k: t for k, t in ts.items() if "layers.2" not in k}, "it lacks"),
     ],
 )

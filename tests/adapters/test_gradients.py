@@ -118,7 +118,9 @@ def test_the_trainer(llama, tmp_path, checkpointing):
 
 def test_lora_on_packed_experts_is_refused(mixtral):
     with pytest.raises(noria.NoriaError, match="packed experts"):
-        model = adapted(noria.load(mixtral), target_modules=[], target_parameters=["experts.down_proj"])
+        model = adapted(
+            noria.load(mixtral), target_modules=[], target_parameters=["experts.down_proj"]
+        )
         model(token_ids())
 
 

@@ -26,8 +26,13 @@ TEMPLATE = (
     "{% for m in messages %}<{{ m.role[0] }}>{{ m.content }}</s>\n{% endfor %}"
     "{% if add_generation_prompt %}<a>{% endif %}"
 )
-FORGETFUL = TEMPLATE.replace("m.content", "m.content if loop.last else m.content.split('</think>')[-1]")
-RECIPE, SCHEDULE = Recipe(rank=4, dropout=0.1, batch_size=3), Schedule(6, learning_rate=3e-3, save_seconds=0)
+FORGETFUL = TEMPLATE.replace(
+    "m.content", "m.content if loop.last else m.content.split('</think>')[-1]"
+)
+RECIPE, SCHEDULE = (
+    Recipe(rank=4, dropout=0.1, batch_size=3),
+    Schedule(6, learning_rate=3e-3, save_seconds=0),
+)
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +58,11 @@ def weights(folder):
 
 
 def turns(*texts):
-    return {"messages": [{"role": ("user", "assistant")[n % 2], "content": t} for n, t in enumerate(texts)]}
+    return {
+        "messages": [
+            {"role": ("user", "assistant")[n % 2], "content": t} for n, t in enumerate(texts)
+        ]
+    }
 
 
 @pytest.mark.parametrize(
@@ -62,15 +71,32 @@ def turns(*texts):
         ({"text": "Hi"}, TEMPLATE, "Hi</s>", "Hi</s>"),
         ({"Prompt": "2+2", "Completion": 4}, TEMPLATE, "<u>2+2</s><a>4</s>", "4</s>"),
         ({"instruction": "Add", "input": "1", "output": "2"}, None, "Add\n\n1 2</s>", " 2</s>"),
-        (turns("no", "no", "so?", "ok"), TEMPLATE, "<u>no</s><a>no</s><u>so?</s><a>ok</s>", "no</s>ok</s>"),
-        (turns("a", "x</think>b", "c", "y</think>d"), FORGETFUL, "<u>a</s><a>b</s><u>c</s><a>y</think>d</s>", "b</s>y</think>d</s>"),
-        (turns("a", "b", "c", "d"), None, "User: a\n\nAssistant: b</s>\n\nUser: c\n\nAssistant: d</s>", " b</s> d</s>"),
+        (
+            turns("no", "no", "so?", "ok"),
+            TEMPLATE,
+            "<u>no</s><a>no</s><u>so?</s><a>ok</s>",
+            "no</s>ok</s>",
+        ),
+        (
+            turns("a", "x</think>b", "c", "y</think>d"),
+            FORGETFUL,
+            "<u>a</s><a>b</s><u>c</s><a>y</think>d</s>",
+            "b</s>y</think>d</s>",
+        ),
+        (
+            turns("a", "b", "c", "d"),
+            None,
+            "User: a\n\nAssistant: b</s>\n\nUser: c\n\nAssistant: d</s>",
+            " b</s> d</s>",
+        ),
     ],
 )
 def test_only_replies_are_learnt(base, tmp_path, row, template, whole, learnt):
     model = noria.load(base)
     model.tokenizer.chat_template = template
-    ((example,),) = Records(write_rows(tmp_path / "a.jsonl", [row]), False).each(Encoder(model, Recipe()))
+    ((example,),) = Records(write_rows(tmp_path / "a.jsonl", [row]), False).each(
+        Encoder(model, Recipe())
+    )
     decode = model.tokenizer.decode
     assert decode(example.tokens).replace("</s>\n<", "</s><").strip() == whole
     assert decode([label for label in example.labels if label != IGNORED]) == learnt
@@ -84,16 +110,29 @@ def test_long_text_is_learnt_in_windows(base, tmp_path):
 
 
 def test_bad_records_are_named_before_any_step(base, tmp_path):
-    rows = [{"text": "ok"}, {"prompt": "a"}, turns("a"), {"label": 1}, {"messages": [{"role": "x"}]}]
+    rows = [
+        {"text": "ok"},
+        {"prompt": "a"},
+        turns("a"),
+        {"label": 1},
+        {"messages": [{"role": "x"}]},
+    ]
     file, out = write_rows(tmp_path / "a.jsonl", rows), tmp_path / "out"
-    with pytest.raises(noria.NoriaError, match=r"(?s)4 bad.*line 2.*completion.*line 3.*line 4.*line 5"):
+    with pytest.raises(
+        noria.NoriaError, match=r"(?s)4 bad.*line 2.*completion.*line 3.*line 4.*line 5"
+    ):
         train("no/model", file, out, Options(), RECIPE, SCHEDULE)
     write_rows(file, [{"text": "ok"}, {"prompt": "a" * 300, "completion": "b"}])
     with pytest.raises(noria.NoriaError, match=r"line 2: It has 3\d\d tokens"):
         train(base, file, out, Options(), RECIPE, SCHEDULE)
     assert not list(out.iterdir())
     with pytest.warns(UserWarning, match="Left out 1 bad"):
-        assert train(base, file, out, Options(), replace(RECIPE, skip_bad_records=True), Schedule(1)).examples == 1
+        assert (
+            train(
+                base, file, out, Options(), replace(RECIPE, skip_bad_records=True), Schedule(1)
+            ).examples
+            == 1
+        )
 
 
 @pytest.mark.parametrize("device", ["cpu", "simulated"])
@@ -101,12 +140,17 @@ def test_the_steps_are_those_of_a_plain_loop(base, tmp_path, device):
     pairs = [("a", "bb"), ("c" * 200, "d"), ("ee", "f" * 40)]
     file = write_rows(tmp_path / "a.jsonl", [{"prompt": p, "completion": c} for p, c in pairs])
     device = SimulatedDevice(copy_delay=0, compute_delay=0) if device == "simulated" else device
-    options, recipe = Options("200MiB", device), Recipe(rank=4, target_modules=("q_proj", "down_proj"))
+    options, recipe = (
+        Options("200MiB", device),
+        Recipe(rank=4, target_modules=("q_proj", "down_proj")),
+    )
     train(base, file, tmp_path / "out", options, recipe, Schedule(3, learning_rate=1e-3))
 
     reference, tokenizer = in_memory(base), noria.load(base).tokenizer
     torch.manual_seed(0)
-    reference = peft.get_peft_model(reference, peft.LoraConfig(r=4, lora_alpha=8, target_modules=["q_proj", "down_proj"]))
+    reference = peft.get_peft_model(
+        reference, peft.LoraConfig(r=4, lora_alpha=8, target_modules=["q_proj", "down_proj"])
+    )
     trainable = [p for p in reference.parameters() if p.requires_grad]
     optimiser = torch.optim.AdamW(trainable, weight_decay=0)
     for step in range(3):
@@ -114,24 +158,51 @@ def test_the_steps_are_those_of_a_plain_loop(base, tmp_path, device):
         for prompt, completion in pairs:
             ids = tokenizer(f"<u>{prompt}</s>\n<a>{completion}</s>", return_tensors="pt").input_ids
             count = len(completion) + 1
-            losses.append(torch.nn.functional.cross_entropy(reference(ids).logits[0, -count - 1 : -1], ids[0, -count:], reduction="none"))
+            losses.append(
+                torch.nn.functional.cross_entropy(
+                    reference(ids).logits[0, -count - 1 : -1], ids[0, -count:], reduction="none"
+                )
+            )
         optimiser.zero_grad()
         torch.cat(losses).mean().backward()
         torch.nn.utils.clip_grad_norm_(trainable, 1.0)
         optimiser.param_groups[0]["lr"] = 1e-3 * (step + 1) / 5
         optimiser.step()
-    torch.testing.assert_close(weights(tmp_path / "out"), peft.get_peft_model_state_dict(reference), atol=2e-5, rtol=0)
+    torch.testing.assert_close(
+        weights(tmp_path / "out"), peft.get_peft_model_state_dict(reference), atol=2e-5, rtol=0
+    )
 
 
 @pytest.mark.parametrize(
     ("family", "settings"),
-    [("qwen3_5_text", HYBRID), ("qwen2_moe", {"num_experts": 8, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64, "mlp_only_layers": [0]})],
+    [
+        ("qwen3_5_text", HYBRID),
+        (
+            "qwen2_moe",
+            {
+                "num_experts": 8,
+                "moe_intermediate_size": 64,
+                "shared_expert_intermediate_size": 64,
+                "mlp_only_layers": [0],
+            },
+        ),
+    ],
 )
 def test_it_learns_and_peft_loads_the_result(tmp_path, data, family, settings):
     base = write_tokenizer(write_checkpoint(tmp_path / "base", family, **settings))
-    report = train(base, data, tmp_path / "out", Options(), replace(RECIPE, raw=True), replace(SCHEDULE, steps=8))
+    report = train(
+        base,
+        data,
+        tmp_path / "out",
+        Options(),
+        replace(RECIPE, raw=True),
+        replace(SCHEDULE, steps=8),
+    )
     assert report.history[-1]["loss"] < report.history[0]["loss"] - 1
-    assert_same_logits(noria.load(tmp_path / "out"), peft.PeftModel.from_pretrained(in_memory(base), tmp_path / "out"))
+    assert_same_logits(
+        noria.load(tmp_path / "out"),
+        peft.PeftModel.from_pretrained(in_memory(base), tmp_path / "out"),
+    )
 
 
 KILLED = """
@@ -158,7 +229,9 @@ def test_a_killed_run_ends_with_the_same_adapter(base, data, tmp_path):
         assert done.returncode == -signal.SIGKILL
     report = json.loads(command(*arguments, "--json")[0])
     assert 0 < report["tokens"] < whole.tokens / 2 and report["history"] == whole.history
-    torch.testing.assert_close(weights(tmp_path / "out"), weights(tmp_path / "whole"), atol=0, rtol=0)
+    torch.testing.assert_close(
+        weights(tmp_path / "out"), weights(tmp_path / "whole"), atol=0, rtol=0
+    )
 
 
 def test_a_run_goes_further_but_is_not_mixed(base, data, tmp_path, mixtral):
@@ -168,16 +241,25 @@ def test_a_run_goes_further_but_is_not_mixed(base, data, tmp_path, mixtral):
     for words, arguments in [
         ("another rank", (base, data, out, Options(), replace(RECIPE, rank=2))),
         ("another dtype", (base, data, out, Options(dtype="bf16"), RECIPE)),
-        ("another data file", (base, write_rows(tmp_path / "b.jsonl", [{"text": "ab"}]), out, Options(), RECIPE)),
+        (
+            "another data file",
+            (base, write_rows(tmp_path / "b.jsonl", [{"text": "ab"}]), out, Options(), RECIPE),
+        ),
         ("not from `noria train`", (base, data, tmp_path, Options(), RECIPE)),
         ("never writes into", (base, data, base / "lora", Options(), RECIPE)),
-        ("packed experts", (mixtral, data, tmp_path / "new", Options(), Recipe(target_modules=("w1",)))),
+        (
+            "packed experts",
+            (mixtral, data, tmp_path / "new", Options(), Recipe(target_modules=("w1",))),
+        ),
     ]:
         with pytest.raises(noria.NoriaError, match=words):
             train(*arguments, SCHEDULE)
     train(base, data, out, Options(), RECIPE, SCHEDULE)
     torch.testing.assert_close(weights(out), weights(tmp_path / "whole"), atol=0, rtol=0)
-    first, later = (train(m, data, tmp_path / n, Options(), RECIPE, Schedule(1)) for m, n in ((base, "a"), (out, "b")))
+    first, later = (
+        train(m, data, tmp_path / n, Options(), RECIPE, Schedule(1))
+        for m, n in ((base, "a"), (out, "b"))
+    )
     assert later.history[0]["loss"] < first.history[0]["loss"] - 0.5
 
 
@@ -193,7 +275,14 @@ def test_a_nan_stops_the_run_and_keeps_the_last_good_state(base, data, tmp_path)
 
 def test_version_1_resumes(tmp_path):
     kept = shutil.copytree(Path(__file__).parent / "version-1", tmp_path / "kept")
-    options = kept / "data.jsonl", kept / "run", Options(), Recipe(rank=1, target_modules=("q_proj",), batch_size=2, raw=True)
+    options = (
+        kept / "data.jsonl",
+        kept / "run",
+        Options(),
+        Recipe(rank=1, target_modules=("q_proj",), batch_size=2, raw=True),
+    )
     report = train(kept / "model", *options, Schedule(4, learning_rate=1e-2))
     assert (report.done, report.tokens) == (4, 2 * 2 * 6)
-    torch.testing.assert_close(weights(kept / "run"), load_file(kept / "after-4-steps.safetensors"), atol=1e-5, rtol=0)
+    torch.testing.assert_close(
+        weights(kept / "run"), load_file(kept / "after-4-steps.safetensors"), atol=1e-5, rtol=0
+    )

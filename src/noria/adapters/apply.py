@@ -71,6 +71,9 @@ def apply_adapter(model: PreTrainedModel, adapter: Adapter, is_trainable: bool =
         with torch.random.fork_rng(devices=[]):
             wrapped = wrap(model, config, low_cpu_mem_usage=is_bare)
         _replace_streamed(wrapped, state)
+        for module in model.modules() if is_bare else ():  # or they would follow it to meta
+            if hasattr(module, "_move_adapter_to_device_of_base_layer"):
+                vars(module)["_move_adapter_to_device_of_base_layer"] = lambda *_, **__: None
         result = peft.set_peft_model_state_dict(wrapped, state, low_cpu_mem_usage=is_bare)
     missing = [key for key in result.missing_keys if "lora_" in key and not _TOWER.search(key)]
     for keys, problem in ((result.unexpected_keys, "the model has no"), (missing, "it lacks")):
@@ -94,7 +97,9 @@ def _read(adapter: Adapter, stored: StoredTensor) -> Tensor:
         stream.seek(stored.offset)
         stream.readinto(data.numpy().data)  # type: ignore[attr-defined]
     flat = data.view(getattr(torch, stored.dtype))
-    return flat.as_strided(stored.shape, stored.strides) if stored.strides else flat.view(stored.shape)
+    return (
+        flat.as_strided(stored.shape, stored.strides) if stored.strides else flat.view(stored.shape)
+    )
 
 
 def _renamed(model: PreTrainedModel, adapter: Adapter) -> dict[str, StoredTensor]:
@@ -104,7 +109,9 @@ def _renamed(model: PreTrainedModel, adapter: Adapter) -> dict[str, StoredTensor
     def renamed(key: str) -> str:
         rest = key.removeprefix(_PREFIX)
         moved = (new + rest[len(old) :] for old, new in _MOVES if rest.startswith(old))
-        owners = ((name, re.split(r"\.(?:lora_|base_layer|weight$|bias$)", name)[0]) for name in moved)
+        owners = (
+            (name, re.split(r"\.(?:lora_|base_layer|weight$|bias$)", name)[0]) for name in moved
+        )
         return _PREFIX + next((name for name, owner in owners if owner in modules), rest)
 
     return {renamed(key): stored for key, stored in adapter.tensors.items()}
@@ -132,8 +139,12 @@ def digest_of(model: PreTrainedModel) -> str:
     digest = hashlib.sha256()
     for module in model.modules():
         if hasattr(module, "lora_A"):
-            digest.update(repr((module.scaling, module.active_adapters, module.disable_adapters)).encode())
+            digest.update(
+                repr((module.scaling, module.active_adapters, module.disable_adapters)).encode()
+            )
     for parameter in model.parameters():
         if not isinstance(parameter, StreamedWeight):
-            digest.update(parameter.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+            digest.update(
+                parameter.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+            )
     return digest.hexdigest()

@@ -19,7 +19,11 @@ def freeze_dora(model: torch.nn.Module) -> None:
                 continue
             weight = layer.weight.T if layer.fan_in_fan_out else layer.weight
             up, down = layer.lora_B[name].weight * layer.scaling[name], layer.lora_A[name].weight
-            step = len(weight) if layer.fan_in_fan_out else max(1, _WEIGHTS_AT_A_TIME // weight.shape[1])
+            step = (
+                len(weight)
+                if layer.fan_in_fan_out
+                else max(1, _WEIGHTS_AT_A_TIME // weight.shape[1])
+            )
             pairs = zip(weight.split(step), up.split(step), strict=True)
             norms = torch.cat([(rows.float() + part @ down).norm(dim=1) for rows, part in pairs])
             vars(dora)["forward"] = functools.partial(_forward, dora, dora.weight / norms)

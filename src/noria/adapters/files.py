@@ -12,7 +12,11 @@ from noria.checkpoint.tensor import StoredTensor
 from noria.errors import NoriaError
 from noria.modeling.options import Options
 
-CONFIG, WEIGHTS, TEMPLATE = "adapter_config.json", "adapter_model.safetensors", "chat_template.jinja"
+CONFIG, WEIGHTS, TEMPLATE = (
+    "adapter_config.json",
+    "adapter_model.safetensors",
+    "chat_template.jinja",
+)
 _CHANGING_THE_BASE = ("pissa", "olora", "loftq", "corda", "lora_ga", "astra")
 
 
@@ -45,7 +49,9 @@ class Adapter:
 
 def open_adapter(source: Source) -> Adapter:
     """Fetches it, since it is small."""
-    file = next((name for name in (WEIGHTS, "adapter_model.bin") if source.size(name) is not None), None)
+    file = next(
+        (name for name in (WEIGHTS, "adapter_model.bin") if source.size(name) is not None), None
+    )
     if source.size(CONFIG) is None or file is None:
         raise NoriaError(
             f"{source.name} is not a PEFT adapter: it has no {CONFIG if file else WEIGHTS}. "
@@ -76,7 +82,9 @@ def find_base_and_adapter(
     """`name` may itself be an adapter, which then names its base."""
     source = find_source(name, options.revision, options.token)
     if source.size(CONFIG) is None or source.gguf:
-        return source, None if adapter is None else open_adapter(find_source(adapter, None, options.token))
+        return source, None if adapter is None else open_adapter(
+            find_source(adapter, None, options.token)
+        )
     if adapter is not None:
         raise NoriaError(f"{source.name} is an adapter already. Give its base as the model.")
     own = open_adapter(source)

@@ -28,17 +28,27 @@ def find_targets(blueprint: Blueprint, names: Sequence[str] | None) -> dict[str,
         path: (sum(module.weight.shape), module in inside)
         for path, module in model.named_modules()
         if isinstance(module, Conv1D | torch.nn.Embedding | torch.nn.Linear)
-        and (type(module).forward is torch.nn.Linear.forward or not isinstance(module, torch.nn.Linear) or names)
+        and (
+            type(module).forward is torch.nn.Linear.forward
+            or not isinstance(module, torch.nn.Linear)
+            or names
+        )
     }
     if names is None:
-        found = {p: size for p, (size, is_in) in sizes.items() if is_in and not _NOT_BY_DEFAULT.search(p)}
+        found = {
+            p: size for p, (size, is_in) in sizes.items() if is_in and not _NOT_BY_DEFAULT.search(p)
+        }
         if not found:
-            raise NoriaError(f"{blueprint.source.name} has no usual modules. Give --target-modules.")
+            raise NoriaError(
+                f"{blueprint.source.name} has no usual modules. Give --target-modules."
+            )
         return found
     for name in names:
         if not any(f".{path}".endswith(f".{name}") for path in sizes):
             known = ", ".join(sorted({path.rpartition(".")[2] for path in sizes}))
-            packed = " LoRA on packed experts cannot be streamed." * any(b.packed for b in blueprint.banks)
+            packed = " LoRA on packed experts cannot be streamed." * any(
+                b.packed for b in blueprint.banks
+            )
             raise NoriaError(f"The model has no module {name} to adapt. It has {known}.{packed}")
     endings = tuple(f".{name}" for name in names)
     return {path: size for path, (size, _) in sizes.items() if f".{path}".endswith(endings)}

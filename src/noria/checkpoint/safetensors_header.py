@@ -42,7 +42,9 @@ def read_safetensors(
     return tensors
 
 
-def write_header(forms: Mapping[str, tuple[str, tuple[int, ...]]], metadata: dict[str, str]) -> bytes:
+def write_header(
+    forms: Mapping[str, tuple[str, tuple[int, ...]]], metadata: dict[str, str]
+) -> bytes:
     """For tensors of those dtypes and shapes, whose bytes follow in that order."""
     names, end = {ours: theirs for theirs, ours in DTYPES.items()}, 0
     header: dict[str, Any] = {"__metadata__": metadata}

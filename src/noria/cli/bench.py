@@ -43,7 +43,10 @@ def bench(
     from noria.generation.speed import measure_speed
     from noria.modeling.loader import runtime_of
 
-    with shared.loaded(model, options, adapter) as loaded, Progress(runtime_of(loaded), "measuring", tokens + 1 + prompt_tokens):
+    with (
+        shared.loaded(model, options, adapter) as loaded,
+        Progress(runtime_of(loaded), "measuring", tokens + 1 + prompt_tokens),
+    ):
         speed = measure_speed(loaded, prompt_tokens, tokens)
     print(json.dumps(dataclasses.asdict(speed)) if as_json else _describe(speed))
 

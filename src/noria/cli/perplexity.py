@@ -41,7 +41,10 @@ def perplexity(
     from noria.generation.text import encode_text, tokenizer_of
     from noria.modeling.loader import runtime_of
 
-    with shared.loaded(model, options, adapter) as loaded, Meter(runtime := runtime_of(loaded)) as meter:
+    with (
+        shared.loaded(model, options, adapter) as loaded,
+        Meter(runtime := runtime_of(loaded)) as meter,
+    ):
         runtime.make_room_for(meter, 200 * len(text))  # the tokenizer's peak
         ids = encode_text(tokenizer_of(loaded), text, is_templated=False)
         runtime.make_room_for(meter, 40 * len(ids))

@@ -122,7 +122,9 @@ def start(
 
 
 @contextlib.contextmanager
-def loaded(name: str, options: "Options", adapter: str | None, draft: str | None = None) -> Iterator["PreTrainedModel"]:
+def loaded(
+    name: str, options: "Options", adapter: str | None, draft: str | None = None
+) -> Iterator["PreTrainedModel"]:
     from noria.loading import load_all
     from noria.modeling.loader import runtime_of
 

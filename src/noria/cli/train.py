@@ -30,33 +30,59 @@ def train(
         Path,
         typer.Argument(
             metavar="DATA",
-            help="Rows with text; prompt and completion; instruction, input and output; or messages.",
+            help="Rows with text; prompt and completion; instruction and output; or messages.",
         ),
     ],
     output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="FOLDER", help="A new folder, or one to resume.")
+        Path,
+        typer.Option("--output", "-o", metavar="FOLDER", help="A new folder, or one to resume."),
     ],
-    steps: Annotated[int | None, typer.Option(min=1, help="Updates in all.", show_default="by --epochs")] = None,
-    epochs: Annotated[float, typer.Option(callback=_positive, help="Times through the data.")] = Schedule.epochs,
-    learning_rate: Annotated[float, typer.Option(callback=_positive, help="AdamW's.")] = Schedule.learning_rate,
-    batch_size: Annotated[int, typer.Option(min=1, help="Records in a step, in as many passes as they need.")] = Recipe.batch_size,
+    steps: Annotated[
+        int | None, typer.Option(min=1, help="Updates in all.", show_default="by --epochs")
+    ] = None,
+    epochs: Annotated[
+        float, typer.Option(callback=_positive, help="Times through the data.")
+    ] = Schedule.epochs,
+    learning_rate: Annotated[
+        float, typer.Option(callback=_positive, help="AdamW's.")
+    ] = Schedule.learning_rate,
+    batch_size: Annotated[
+        int, typer.Option(min=1, help="Records in a step, in as many passes as they need.")
+    ] = Recipe.batch_size,
     rank: Annotated[int, typer.Option(min=1, max=4096, help="Of the adapter.")] = Recipe.rank,
-    alpha: Annotated[float | None, typer.Option(callback=_positive, help="LoRA's.", show_default="twice the rank")] = None,
-    dropout: Annotated[float, typer.Option(min=0, max=0.9, callback=shared.finite, help="LoRA's.")] = Recipe.dropout,
+    alpha: Annotated[
+        float | None,
+        typer.Option(callback=_positive, help="LoRA's.", show_default="twice the rank"),
+    ] = None,
+    dropout: Annotated[
+        float, typer.Option(min=0, max=0.9, callback=shared.finite, help="LoRA's.")
+    ] = Recipe.dropout,
     target_modules: Annotated[
         str | None,
-        typer.Option(metavar="A,B", help="Such as q_proj,v_proj.", show_default="each layer's linear modules"),
+        typer.Option(
+            metavar="A,B", help="Such as q_proj,v_proj.", show_default="each layer's linear modules"
+        ),
     ] = None,
-    max_length: Annotated[int, typer.Option(min=2, help="The most tokens in a record.")] = Recipe.max_length,
+    max_length: Annotated[
+        int, typer.Option(min=2, help="The most tokens in a record.")
+    ] = Recipe.max_length,
     validation: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Records to measure on.", show_default="5% of DATA")
+        Path | None,
+        typer.Option(metavar="FILE", help="Records to measure on.", show_default="5% of DATA"),
     ] = None,
     validate_every: Annotated[
         int | None, typer.Option(min=1, metavar="STEPS", show_default="a quarter of the run")
     ] = None,
-    save_every: Annotated[float, typer.Option(min=0, callback=shared.finite, metavar="SECONDS", help="0 saves each step.")] = Schedule.save_seconds,
-    skip_bad_records: Annotated[bool, typer.Option("--skip-bad-records", help="Name them, and go on.")] = False,
-    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="For the order and the first weights.")] = Recipe.seed,
+    save_every: Annotated[
+        float,
+        typer.Option(min=0, callback=shared.finite, metavar="SECONDS", help="0 saves each step."),
+    ] = Schedule.save_seconds,
+    skip_bad_records: Annotated[
+        bool, typer.Option("--skip-bad-records", help="Name them, and go on.")
+    ] = False,
+    seed: Annotated[
+        int, typer.Option(min=0, max=2**32 - 1, help="For the order and the first weights.")
+    ] = Recipe.seed,
     raw: shared.Raw = False,
     as_json: shared.Json = False,
     adapter: shared.Adapter = None,
@@ -69,8 +95,14 @@ def train(
     trust_remote_code: shared.TrustRemoteCode = False,
 ) -> None:
     """Train a LoRA adapter. The same command resumes a run that was stopped."""
-    names = None if target_modules is None else tuple(sorted({n.strip() for n in target_modules.split(",")}))
-    recipe = Recipe(rank, alpha, dropout, names, batch_size, max_length, raw, skip_bad_records, seed)
+    names = (
+        None
+        if target_modules is None
+        else tuple(sorted({n.strip() for n in target_modules.split(",")}))
+    )
+    recipe = Recipe(
+        rank, alpha, dropout, names, batch_size, max_length, raw, skip_bad_records, seed
+    )
     schedule = Schedule(steps, epochs, learning_rate, validate_every, save_every)
     options = shared.start(
         memory, threads, device, dtype, revision, trust_remote_code, device_memory=device_memory
@@ -83,7 +115,9 @@ def train(
             meter.runtime = runtime
             meter.show(_status(report))
 
-        result = run.train(model, data, output, options, recipe, schedule, validation, adapter, show)
+        result = run.train(
+            model, data, output, options, recipe, schedule, validation, adapter, show
+        )
     if as_json:
         print(json.dumps(dataclasses.asdict(result) | {"peak_memory": system.peak_memory()}))
         return

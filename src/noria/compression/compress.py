@@ -55,7 +55,10 @@ def compress(
 ) -> Compressed:
     """`report` is told how many of the original's bytes are done, of those left for this run."""
     blueprint = draw_blueprint(find_source(name, options.revision, options.token), options)
-    entries, job = entries_of(blueprint, target), {"format": target, "source": identity_of(blueprint)}
+    entries, job = (
+        entries_of(blueprint, target),
+        {"format": target, "source": identity_of(blueprint)},
+    )
     config = json.dumps(config_for(blueprint.source, target), indent=2).encode() + b"\n"
     return write_checkpoint(blueprint, entries, job, config, folder, options, report, {})
 

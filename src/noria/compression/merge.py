@@ -73,7 +73,9 @@ def merge(
     if source.gguf:
         raise NoriaError(f"{source.name} is GGUF. Merge into the model's safetensors checkpoint.")
     if Path(os.path.expanduser(folder)).resolve().is_relative_to(adapter.source.folder.resolve()):
-        raise NoriaError(f"Noria never writes into an adapter. Give a folder outside {adapter.source.name}.")
+        raise NoriaError(
+            f"Noria never writes into an adapter. Give a folder outside {adapter.source.name}."
+        )
     blueprint = draw_blueprint(source, options)
     config = config_for(source, "original")
     entries, is_untied = _entries(blueprint, _changes(blueprint, adapter))
@@ -105,7 +107,10 @@ def _changes(blueprint: Blueprint, adapter: Adapter) -> dict[str, _Change]:
             continue
         name = f"{plain(path)}.{vars(layer).get('parameter_name', 'weight')}"
         count = vars(layer).get("num_experts", 1)
-        left, right = up.view(len(up), -1, count).permute(2, 0, 1), down.view(count, -1, down.shape[1])
+        left, right = (
+            up.view(len(up), -1, count).permute(2, 0, 1),
+            down.view(count, -1, down.shape[1]),
+        )
         change = _Change(None, left.detach(), right.detach(), layer.scaling["default"])
         if dora := dict(layer.lora_magnitude_vector).get("default"):
             change.magnitudes = dora.weight.detach().float()
@@ -121,6 +126,8 @@ def _changes(blueprint: Blueprint, adapter: Adapter) -> dict[str, _Change]:
             changes[plain(path)].whole = parameter.detach()
     if unknown := changes.keys() - known:
         raise NoriaError(f"The adapter's {min(unknown)} cannot be merged. Apply it with --adapter.")
+    if not changes:
+        raise NoriaError(f"{adapter.source.name} changes nothing that can be merged.")
     return changes
 
 
@@ -140,11 +147,13 @@ def _entries(blueprint: Blueprint, changes: dict[str, _Change]) -> tuple[list[En
             _add_converted(binding, changes[first], keys, pieces)
             continue
         key = keys[binding.origin.file, binding.origin.offset]
-        heads |= {name: tensors[key] for name in tied}
+        heads |= dict.fromkeys(tied, tensors[key])
         for name, target in [(first, key), *zip(tied, tied, strict=True)]:
             if change := changes.get(name):
                 is_turned = binding.origin.is_swapped != tensors[key].is_swapped
-                pieces[target].append((change.transposed(name) if is_turned else change, 0, 2**62, 0))
+                pieces[target].append(
+                    (change.transposed(name) if is_turned else change, 0, 2**62, 0)
+                )
     entries = [Entry(key, stored, None, None) for key, stored in (tensors | heads).items()]
     return [
         replace(e, change=functools.partial(_apply, e.key, pieces[e.key])) if e.key in pieces else e
@@ -153,18 +162,28 @@ def _entries(blueprint: Blueprint, changes: dict[str, _Change]) -> tuple[list[En
 
 
 def _add_converted(
-    binding: Binding, change: _Change, keys: dict[tuple[str, int], str], pieces: dict[str, list[_Piece]]
+    binding: Binding,
+    change: _Change,
+    keys: dict[tuple[str, int], str],
+    pieces: dict[str, list[_Piece]],
 ) -> None:
     """For a parameter that transformers stacks, joins or splits as it loads."""
     layout, name, row = binding.layout, binding.names[0], 0
-    if layout is None or layout.order or layout.panels or any(t.packing or t.strides for t in binding.stored):
+    if (
+        layout is None
+        or layout.order
+        or layout.panels
+        or any(t.packing or t.strides for t in binding.stored)
+    ):
         raise NoriaError(
             f"The adapter cannot be merged into {name} as this checkpoint stores it. Give the "
             "model's bf16, fp16 or fp32 safetensors."
         )
     change, homes = change.transposed(name) if layout.swapped else change, binding.stored
     for run in layout.runs:
-        home = next(t for t in homes if t.file == run.file and 0 <= run.offset - t.offset < t.nbytes)
+        home = next(
+            t for t in homes if t.file == run.file and 0 <= run.offset - t.offset < t.nbytes
+        )
         first = (run.offset - home.offset) // (run.shape[1] * ITEM_BYTES[run.dtype])
         pieces[keys[home.file, home.offset]].append((change, first, run.shape[0], row))
         row += run.shape[0]

@@ -51,7 +51,9 @@ def make_budget(
 
     card = device if isinstance(device, Card) else device.card
     on_their_way = sum(computed) + 3 * max(plain, default=0) + STAGING_BYTES
-    on_their_way += _decoding_bytes(blueprint, CPU_STEP) + options.adapter_bytes * options.is_training
+    on_their_way += (
+        _decoding_bytes(blueprint, CPU_STEP) + options.adapter_bytes * options.is_training
+    )
     host = _host_budget(blueprint, options, on_their_way + card.host_bytes * options.whole_process)
     small = sum(round_up(nbytes, 512) for nbytes in (*plain, *computed))
     small += LEAST_SLOTS * allocated(tiling.slot_bytes) if tiling.routed_tiles else 0

@@ -18,7 +18,9 @@ from noria.planning.gradients import arrange, state_bytes
 def drops_scores(model: PreTrainedModel) -> bool:
     """With dropout, torch's attention holds all of them."""
     config = model.config.get_text_config()
-    return model.training and any(getattr(config, n, 0) for n in ("attention_dropout", "attn_pdrop"))
+    return model.training and any(
+        getattr(config, n, 0) for n in ("attention_dropout", "attn_pdrop")
+    )
 
 
 class GradientCall:
@@ -66,7 +68,9 @@ class GradientCall:
         self._kind, self._order = f"{kind} backward", recomputation.backward_order
         self._outputs = [leaves[place] for place in places]
         runtime.hold(self, shape.beside)
-        for place, tensor in zip(places, _Backward.apply(self, *given, *self.parameters), strict=True):
+        for place, tensor in zip(
+            places, _Backward.apply(self, *given, *self.parameters), strict=True
+        ):
             leaves[place] = tensor
         return tree_unflatten(leaves, form)
 
@@ -78,7 +82,9 @@ class GradientCall:
         runtime, keeps = self._runtime, torch._C._autograd._get_current_graph_task_keep_graph()
         if not self._outputs:
             raise RuntimeError("This graph has been freed. Call backward with retain_graph=True.")
-        outputs = [o for o, given in zip(self._outputs, gradients, strict=True) if given is not None]
+        outputs = [
+            o for o, given in zip(self._outputs, gradients, strict=True) if given is not None
+        ]
         seeds = [gradient for gradient in gradients if gradient is not None]
         # A plain `backward` adds to each parameter at once, so no gradient is held twice.
         accumulates = torch.autograd._is_checkpoint_valid()

@@ -64,7 +64,9 @@ def with_chunked_loss(model: PreTrainedModel, call: dict[str, Any], chunk: int) 
     def summed_loss(kind: type, hidden: Tensor, targets: Tensor) -> Tensor:
         with _answering(decoders, lambda *_, **__: kind(last_hidden_state=hidden)):
             ids = torch.zeros_like(targets)[None]
-            logits = forward(model, input_ids=ids, use_cache=False, return_dict=True, **quiet).logits
+            logits = forward(
+                model, input_ids=ids, use_cache=False, return_dict=True, **quiet
+            ).logits
         return torch.nn.functional.cross_entropy(logits[0].float(), targets, reduction="sum")
 
     def loss_function(

@@ -15,8 +15,6 @@ from noria.modeling.costs import make_budget, plain_bytes
 from noria.modeling.devices import absent_card, open_device
 from noria.modeling.gradients import drops_scores
 from noria.modeling.loss import can_chunk
-from noria.planning.footprint import PassShape
-from noria.planning.gradients import arrange
 from noria.modeling.options import Options, dtype_name
 from noria.modeling.passes import too_long
 from noria.modeling.runtime import explaining_out_of_memory
@@ -24,6 +22,8 @@ from noria.modeling.shape import context_limit
 from noria.planning import plan
 from noria.planning.budget import SHORT_CONTEXT
 from noria.planning.device import Card, DeviceBudget
+from noria.planning.footprint import PassShape
+from noria.planning.gradients import arrange
 from noria.sizes import parse_size
 from noria.streaming.accelerator import Accelerator
 from noria.streaming.device_rate import measure_copies, measure_products
@@ -51,8 +51,12 @@ def plan_model(
         shape = PassShape(1, context, context, context, False, loss=True, gradients=True)
         model = blueprint.skeleton.train()
         shape = shape._replace(eager=drops_scores(model))
-        needs = max(needs, budget.needs(arrange(budget, shape, budget.needs, can_chunk(model)).shape))
-    budget.place(needs, f"{'training ' * options.is_training}{source.name} at a context of {context} tokens")
+        needs = max(
+            needs, budget.needs(arrange(budget, shape, budget.needs, can_chunk(model)).shape)
+        )
+    budget.place(
+        needs, f"{'training ' * options.is_training}{source.name} at a context of {context} tokens"
+    )
 
     disk = _disk_rate(blueprint, disk_rate, budget.total - budget.fixed)
     with explaining_out_of_memory(budget):

@@ -59,7 +59,9 @@ class States:
         if isinstance(kept, Tensor):
             return kept.to(self._device)
         assert self._file
-        ((tensor,),) = ([t.to(self._device, copy=True) for t in ts] for ts in self._file.read([kept]))
+        ((tensor,),) = (
+            [t.to(self._device, copy=True) for t in ts] for ts in self._file.read([kept])
+        )
         return tensor
 
 

@@ -13,7 +13,9 @@ from noria.records.text import encoding_of, explained, opened
 USUAL_COLUMNS = ("prompt", "text")
 
 
-def open_rows(path: Path, wanted: Sequence[str], usual: Sequence[str] = USUAL_COLUMNS) -> Callable[[], Iterable[Row]]:
+def open_rows(
+    path: Path, wanted: Sequence[str], usual: Sequence[str] = USUAL_COLUMNS
+) -> Callable[[], Iterable[Row]]:
     """Each call of the result reads the file again. Empty rows are left out.
 
     Where rows have no names, as plain lines do, theirs is the one `wanted`, or "text". With none
@@ -40,9 +42,7 @@ def open_rows(path: Path, wanted: Sequence[str], usual: Sequence[str] = USUAL_CO
         return lambda: (json_lines if is_by_line else json_items)(path, encoding, column)
     # Excel's "Unicode Text" is a table in a .txt file.
     cells = {cell.strip().casefold() for cell in line.split("\t")}
-    if len(wanted) > 1 or (
-        len(cells) > 1 and cells & {*map(str.casefold, wanted or usual)}
-    ):
+    if len(wanted) > 1 or (len(cells) > 1 and cells & {*map(str.casefold, wanted or usual)}):
         table = Delimited(path, encoding, wanted, usual)
         return lambda: table
     return lambda: _lines(path, encoding, column)

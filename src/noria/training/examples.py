@@ -35,7 +35,9 @@ class Encoder:
         self._is_templated = bool(self._tokenizer.chat_template) and not recipe.raw
         self._longest = min(recipe.max_length, context_limit(model) or recipe.max_length)
         own, self._ends = self._tokenizer.eos_token_id, end_tokens(model)
-        self._end = [own] if own in self._ends or (own is not None and not self._ends) else self._ends[:1]
+        self._end = (
+            [own] if own in self._ends or (own is not None and not self._ends) else self._ends[:1]
+        )
 
     def __call__(self, record: Record) -> list[Example]:
         if record.text:  # in windows that overlap by a token, so that each is learnt once
@@ -84,7 +86,10 @@ class Encoder:
         for number, turn in enumerate(turns):
             if turn["role"] != "assistant" or not number:
                 continue
-            before, through = render_chat(tokenizer, turns[:number]), self._render(turns[: number + 1])
+            before, through = (
+                render_chat(tokenizer, turns[:number]),
+                self._render(turns[: number + 1]),
+            )
             start = common_length(map(ord, before), map(ord, whole))
             if whole.startswith(before) and whole.startswith(through):
                 first, stop = tokens_in(start), tokens_in(len(through))
@@ -93,7 +98,11 @@ class Encoder:
                 if not content or (at := whole.find(content, max(0, start - len(content)))) < 0:
                     continue
                 first, stop = tokens_in(at), tokens_in(at + len(content)) + 1
-            ends = [place + 1 for place in range(first, min(stop, len(tokens))) if tokens[place] in self._ends]
+            ends = [
+                place + 1
+                for place in range(first, min(stop, len(tokens)))
+                if tokens[place] in self._ends
+            ]
             stop = ends[-1] if ends else stop  # the model never writes what follows its end token
             labels[first:stop] = tokens[first:stop]
         return Example(tokens, labels)
@@ -126,7 +135,9 @@ class Examples:
     def __getitem__(self, number: int) -> Example:
         self._file.seek(start := self._starts[number])
         kept = np.frombuffer(self._file.read(self._starts[number + 1] - start), dtype=np.int32)
-        return Example(np.where(kept < 0, ~kept, kept).tolist(), np.where(kept < 0, IGNORED, kept).tolist())
+        return Example(
+            np.where(kept < 0, ~kept, kept).tolist(), np.where(kept < 0, IGNORED, kept).tolist()
+        )
 
     def close(self) -> None:
         self._file.close()

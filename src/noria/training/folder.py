@@ -28,9 +28,16 @@ class Folder:
         with self._explained():
             if path.exists() and not path.is_dir():
                 raise NoriaError(f"{path} is a file. Give a new or empty folder to write to.")
-            names = {file.name for file in path.glob("*")} - {_LOCK, _PARTIAL, ".DS_Store", "lost+found"}
+            names = {file.name for file in path.glob("*")} - {
+                _LOCK,
+                _PARTIAL,
+                ".DS_Store",
+                "lost+found",
+            }
             if names and STATE not in names:
-                raise NoriaError(f"{path} holds files that are not from `noria train`. Give a new or empty folder.")
+                raise NoriaError(
+                    f"{path} holds files that are not from `noria train`. Give a new folder."
+                )
             path.mkdir(parents=True, exist_ok=True)
             try:
                 self._lock.acquire(timeout=0)
@@ -49,7 +56,9 @@ class Folder:
                 self._stored = read_safetensors(stream, STATE, file.stat().st_size, metadata)
             notes = json.loads(metadata[_KEY])
             if notes["version"] == VERSION:
-                self.notes = {name: notes[name] for name in ("run", "step", "pending_loss", "history")}
+                self.notes = {
+                    name: notes[name] for name in ("run", "step", "pending_loss", "history")
+                }
         except (NoriaError, KeyError, TypeError, ValueError):
             raise self._damaged() from None
         if self.notes is None:
@@ -80,13 +89,19 @@ class Folder:
                 stream.readinto(_bytes_of(tensor))
 
     def save(
-        self, notes: dict[str, Any], state: Mapping[str, Tensor], adapter: Mapping[str, Tensor], config: dict[str, Any]
+        self,
+        notes: dict[str, Any],
+        state: Mapping[str, Tensor],
+        adapter: Mapping[str, Tensor],
+        config: dict[str, Any],
     ) -> None:
         """Each file is replaced whole. The state comes first, since the rest follows from it."""
         metadata = {_KEY: json.dumps({"version": VERSION, **notes})}
         self._replace(STATE, _safetensors(state, metadata))
         self._replace(WEIGHTS, _safetensors(adapter, {"format": "pt"}))
-        self._replace(CONFIG, [json.dumps(config, indent=2, sort_keys=True, default=sorted).encode()])
+        self._replace(
+            CONFIG, [json.dumps(config, indent=2, sort_keys=True, default=sorted).encode()]
+        )
 
     def _replace(self, name: str, chunks: Iterable[bytes | memoryview]) -> None:
         with self._explained():
@@ -118,10 +133,14 @@ def _bytes_of(tensor: Tensor) -> memoryview:
     return tensor.detach().view(-1).view(torch.uint8).numpy().data
 
 
-def _safetensors(tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> Iterator[bytes | memoryview]:
+def _safetensors(
+    tensors: Mapping[str, Tensor], metadata: dict[str, str]
+) -> Iterator[bytes | memoryview]:
     """A tensor at a time. The library would copy them all first."""
     names = sorted(tensors, key=lambda name: -tensors[name].itemsize)
-    forms = {n: (str(tensors[n].dtype).removeprefix("torch."), tuple(tensors[n].shape)) for n in names}
+    forms = {
+        n: (str(tensors[n].dtype).removeprefix("torch."), tuple(tensors[n].shape)) for n in names
+    }
     yield write_header(forms, metadata)
     for name in names:
         yield _bytes_of(tensors[name].cpu().contiguous())

@@ -14,7 +14,10 @@ from noria.planning.footprint import PassShape
 from noria.planning.gradients import arrange
 from noria.training.examples import IGNORED, Example
 
-_PASS_TOKENS, _MOST_PADDING = 1024, 0.3  # more tokens in a pass are no faster once they hide the disk
+_PASS_TOKENS, _MOST_PADDING = (
+    1024,
+    0.3,
+)  # more tokens in a pass are no faster once they hide the disk
 _MOST_GRADIENT_NORM = 1.0
 
 
@@ -67,7 +70,9 @@ class Learner:
     def _shape(self, rows: int, tokens: int) -> PassShape:
         model, runtime = self._model, self._runtime
         shape = PassShape(rows, tokens, tokens, tokens, False, eager=drops_scores(model), loss=True)
-        return arrange(runtime.budget, shape._replace(gradients=True), runtime.needs, can_chunk(model)).shape
+        return arrange(
+            runtime.budget, shape._replace(gradients=True), runtime.needs, can_chunk(model)
+        ).shape
 
     def _groups(self, examples: Sequence[Example]) -> Iterator[list[Example]]:
         """Those that share a pass. Padding is on the right, where no token sees it."""
@@ -75,9 +80,13 @@ class Learner:
         most = _PASS_TOKENS / max(runtime.budget.model.routed_share or 1, 1 / 8)
         for example in sorted(examples, key=lambda example: -len(example.tokens)):
             rows, longest = len(group) + 1, len((group[0] if group else example).tokens)
-            is_close = len(example.tokens) >= (1 - _MOST_PADDING) * longest or rows * longest <= most / 4
+            is_close = (
+                len(example.tokens) >= (1 - _MOST_PADDING) * longest or rows * longest <= most / 4
+            )
             if group and not (
-                is_close and rows * longest <= most and runtime.budget.fits(runtime.needs(self._shape(rows, longest)))
+                is_close
+                and rows * longest <= most
+                and runtime.budget.fits(runtime.needs(self._shape(rows, longest)))
             ):
                 yield group
                 group = []
@@ -116,6 +125,6 @@ class Learner:
 
 
 def _move_gradient(master: Tensor, parameter: Tensor) -> None:
-    assert master.grad is not None and parameter.grad is not None
-    master.grad.add_(parameter.grad.cpu())
-    parameter.grad = None
+    if master.grad is not None and parameter.grad is not None:  # the outer graph calls with none
+        master.grad.add_(parameter.grad.cpu())
+        parameter.grad = None

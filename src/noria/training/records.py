@@ -54,7 +54,9 @@ class Records:
         if not good:
             raise NoriaError(f"{self.path} has no record to train on.\n{listed}".strip())
         if bad and not self._skips_bad:
-            raise NoriaError(f"{self.path} has {count}. Mend them, or give --skip-bad-records.\n{listed}")
+            raise NoriaError(
+                f"{self.path} has {count}. Mend them, or give --skip-bad-records.\n{listed}"
+            )
         if bad:
             warnings.warn(f"Left out {count} of {self.path}:\n{listed}", stacklevel=2)
 
@@ -71,7 +73,9 @@ def _record(row: Row) -> Record:
         given = value(name)
         given = json.dumps(given) if isinstance(given, int | float) else given or ""
         if not isinstance(given, str) or (is_needed and not given.strip()):
-            raise NoriaError(f"Its {name} is {'not text' if isinstance(given, list | dict) else 'missing or empty'}.")
+            raise NoriaError(
+                f"Its {name} is {'missing or empty' if isinstance(given, str) else 'not text'}."
+            )
         return given
 
     def pair(prompt: str, completion: str) -> Record:
@@ -104,8 +108,13 @@ def _conversation(messages: Any) -> Record:
     turns = [{key: v for key, v in message.items() if v is not None} for message in messages]
     for number, turn in enumerate(turns, 1):
         if turn.get("role") not in _ROLES or not isinstance(turn.setdefault("content", ""), str):
-            raise NoriaError(f"Message {number} needs text as its content, and a role: {', '.join(_ROLES)}.")
-    while turns and not (turns[-1]["role"] == "assistant" and (turns[-1]["content"].strip() or turns[-1].get("tool_calls"))):
+            raise NoriaError(
+                f"Message {number} needs text as its content, and a role: {', '.join(_ROLES)}."
+            )
+    while turns and not (
+        turns[-1]["role"] == "assistant"
+        and (turns[-1]["content"].strip() or turns[-1].get("tool_calls"))
+    ):
         turns.pop()
     if len(turns) < 2:
         raise NoriaError("Its messages have no reply by the assistant to learn.")

@@ -61,12 +61,17 @@ def train(
     adapter_name: str | None = None,
     report: Callable[[Runtime, TrainReport], None] = lambda *_: None,
 ) -> TrainReport:
-    files = [Records(path.expanduser(), recipe.skip_bad_records) for path in filter(None, (data, validation))]
+    files = [
+        Records(path.expanduser(), recipe.skip_bad_records)
+        for path in filter(None, (data, validation))
+    ]
     source, adapter = find_base_and_adapter(name, adapter_name, options)
     output = output.expanduser()
     for origin in (source, *([adapter.source] if adapter else ())):
         if output.resolve().is_relative_to(origin.folder.resolve()) and not origin.gguf:
-            raise NoriaError(f"Noria never writes into a checkpoint. Give a folder outside {origin.name}.")
+            raise NoriaError(
+                f"Noria never writes into a checkpoint. Give a folder outside {origin.name}."
+            )
     identity = dataclasses.asdict(recipe) | {
         "data_file": files[0].digest,
         "validation_file": files[1].digest if validation else None,
@@ -85,7 +90,9 @@ def train(
         return run.finish(functools.partial(report, runtime_of(model)))
 
 
-def _fill(examples: Examples, files: list[Records], encode: Encoder, seed: int) -> tuple[np.ndarray, np.ndarray]:
+def _fill(
+    examples: Examples, files: list[Records], encode: Encoder, seed: int
+) -> tuple[np.ndarray, np.ndarray]:
     """The numbers of the examples to train on, and of those to validate on."""
     ends = []
     for records in files:
@@ -213,7 +220,9 @@ class _Run:
         notes = {"run": self._identity, "step": self._step, "pending_loss": self._pending}
         adapter = peft_library().get_peft_model_state_dict(wrapped, save_embedding_layers=False)
         config = wrapped.peft_config["default"].to_dict() | {"inference_mode": True}
-        self._folder.save(notes | {"history": self._history}, self._learner.tensors(), adapter, config)
+        self._folder.save(
+            notes | {"history": self._history}, self._learner.tensors(), adapter, config
+        )
         wait = self._schedule.save_seconds
         wait = wait and max(wait, (time.monotonic() - start) / _SAVING_SHARE)
         self._saved_step, self._next_save = self._step, time.monotonic() + wait

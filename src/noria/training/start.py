@@ -20,10 +20,14 @@ from noria.training.settings import Recipe
 
 
 @contextlib.contextmanager
-def trainable(source: Source, adapter: Adapter | None, recipe: Recipe, options: Options) -> Iterator[Any]:
+def trainable(
+    source: Source, adapter: Adapter | None, recipe: Recipe, options: Options
+) -> Iterator[Any]:
     """PEFT's model. Without an `adapter` to go on from, a new one is made by the recipe."""
     peft = peft_library()
-    targets = {} if adapter else find_targets(draw_blueprint(source, options), recipe.target_modules)
+    targets = (
+        {} if adapter else find_targets(draw_blueprint(source, options), recipe.target_modules)
+    )
     nbytes = adapter.nbytes if adapter else 4 * recipe.rank * sum(targets.values())
     model = load_model(source, with_room_to_train(options, nbytes))
     with contextlib.closing(runtime_of(model)):
@@ -34,15 +38,21 @@ def trainable(source: Source, adapter: Adapter | None, recipe: Recipe, options: 
                 r=recipe.rank,
                 lora_alpha=recipe.alpha or 2 * recipe.rank,
                 lora_dropout=recipe.dropout,
-                target_modules=_shortest(list(targets), [name for name, _ in model.named_modules()]),
+                target_modules=_shortest(
+                    list(targets), [name for name, _ in model.named_modules()]
+                ),
                 task_type="CAUSAL_LM",
             )
             torch.manual_seed(recipe.seed)
             with explaining_peft("PEFT cannot adapt this model"):
                 wrapped = wrap(model, config)
-        is_local = os.path.exists(os.path.expanduser(source.name)) and not isinstance(source, Repository)
+        is_local = os.path.exists(os.path.expanduser(source.name)) and not isinstance(
+            source, Repository
+        )
         config = wrapped.peft_config["default"]
-        config.base_model_name_or_path = os.path.abspath(os.path.expanduser(source.name)) if is_local else source.name
+        config.base_model_name_or_path = (
+            os.path.abspath(os.path.expanduser(source.name)) if is_local else source.name
+        )
         config.revision = options.revision
         yield wrapped
 
