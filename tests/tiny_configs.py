@@ -47,8 +47,9 @@ _NAMES_BY_SIZE = {
         rotary_dim mamba_n_heads mamba_num_heads""",
     4: """num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads
         encoder_attention_heads num_decoder_attention_heads num_encoder_attention_heads
-        swa_num_attention_heads linear_num_heads linear_num_value_heads index_n_heads
+        swa_num_attention_heads linear_num_heads linear_num_value_heads
         index_num_heads indexer_n_heads split_ngram_parts zero_expert_num""",
+    24: "index_n_heads",  # with few, scores tie at zero, and the length of a row breaks the tie
     2: """num_key_value_heads swa_num_key_value_heads linear_num_key_heads num_experts_per_tok
         moe_topk moe_k moe_top_k n_group n_groups o_groups heads_per_ngram max_window_layers
         depth num_global_layers index_kpool""",

@@ -5,12 +5,15 @@ import pytest
 import torch
 
 import noria
+from noria.generation import packing
 from noria.generation.conversation import Conversation
 from noria.generation.engine import Engine
 from noria.generation.request import Request
-from tests.checkpoints import in_memory, memory_for, write_checkpoint, write_tokenizer
+from tests.checkpoints import in_memory, memory_for, streamed, write_checkpoint, write_tokenizer
+from tests.generation.test_engine import results_of
 from tests.generation.test_speculation import FAMILIES
 from tests.guesses import slow_disk
+from tests.modeling.test_long import WIDE_KV
 
 
 def assert_greedy(reference, result):
@@ -80,3 +83,32 @@ def test_conversations_that_branch_overlap_and_leave(llama, reference, share):
                 known.append(result.request.prompt + result.token_ids)
                 cached += result.cached_tokens
     assert not engine.is_busy and len(known) > 60 and cached > 500
+
+
+def test_a_running_row_shares_its_prompt(llama, reference):
+    engine, system, results = Engine(noria.load(llama), remembers=True), [*range(5, 105)], []
+    for number in range(60):
+        if number < 6:
+            engine.submit(Request([*system, 200 + number], 12, 0))
+        results += engine.step()
+    assert [result.cached_tokens for result in results] == [0] + [100] * 5
+    for result in results:
+        assert_greedy(reference, result)
+
+
+@pytest.mark.parametrize("remembers", [False, True])
+def test_answers_that_outgrow_their_room_wait_and_go_on(tmp_path, monkeypatch, remembers):
+    monkeypatch.setattr(packing, "_STRIDE", 20)
+    write_checkpoint(tmp_path, **WIDE_KV)
+    model, paused, pause = streamed(tmp_path, 2), [], packing.Packing._pause
+    monkeypatch.setattr(packing.Packing, "_pause", lambda *given: paused.append(pause(*given)))
+    said = [[] for _ in range(3)]
+    requests = [
+        Request([7 + n] * 9, 150 + 90 * n, 0, stop_at_eos=False, on_token=own.append)
+        for n, own in enumerate(said)
+    ]
+    results = results_of(Engine(model, remembers), requests)
+    assert paused and [len(own) for own in said] == [150, 240, 330]
+    for result, own in zip(results, said, strict=True):
+        assert result.token_ids == own
+        assert_greedy(in_memory(tmp_path), result)

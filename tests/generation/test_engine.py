@@ -132,3 +132,15 @@ def test_perplexity(tmp_path, family, settings):
     total = sum(reference(w, labels=w).loss * (w.shape[1] - 1) for w in windows)
     assert (result.tokens, result.windows) == (699, 3)
     assert result.perplexity == pytest.approx(math.exp(total / 699), rel=1e-5)
+
+
+def test_a_wave_stays_within_the_context_and_tells_of_each_end(tmp_path):
+    write_checkpoint(
+        tmp_path, "gpt_neo", num_layers=2, num_hidden_layers=2, attention_types=[[["global"], 2]]
+    )
+    early, reference = [], in_memory(tmp_path)
+    requests = [Request([5] * length, 99, 0, stop_at_eos=False) for length in (250, 240)]
+    results = results_of(Engine(noria.load(tmp_path), on_early=early.append), requests)
+    assert early == results and [len(result.token_ids) for result in results] == [7, 17]
+    expected = reference.generate(torch.tensor([[5] * 240]), max_new_tokens=17, eos_token_id=None)
+    assert results[1].token_ids == expected[0, 240:].tolist()

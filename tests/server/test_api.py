@@ -130,6 +130,14 @@ def test_response_format(client):
     )
     loose = both_ways(client, **HI, response_format={"type": "json_object"}, max_tokens=5)
     assert loose.message.content.startswith("{")
+    for text, reason in [
+        ('{"city":"Lima"}', "stop"),
+        ('{"name":"weather","arguments":{"city":"Lima"}}', "tool_calls"),
+    ]:
+        with saying(client, text):
+            assert (
+                both_ways(client, **HI, response_format=wanted, tools=TOOLS).finish_reason == reason
+            )
 
 
 @pytest.mark.parametrize(

@@ -99,8 +99,9 @@ def test_a_client_that_leaves_frees_its_slot(with_tools, monkeypatch, streams):
         with send(client, {"prompt": "Go on", "max_tokens": 200, "stream": streams}):
             assert gate.reached.wait(60)
         wait_until(lambda: 'status="499"' in client.http.get(f"{client.root}/metrics").text)
+        assert not client.server.worker.open_requests
         gate.open.set()
-        wait_until(lambda: not client.server.worker.open_requests)
+        wait_until(lambda: not client.server.worker.engine.is_busy)
         assert noria.stats(client.loaded).passes == 1
         assert client.chat.completions.create(**HI, max_tokens=2).usage.completion_tokens == 2
 
@@ -165,7 +166,8 @@ def test_a_thousand_calls_of_every_kind(with_tools, reference, caplog):
 
         def memory_after(numbers):
             list(pool.map(one, numbers))
-            wait_until(lambda: not client.server.worker.open_requests)
+            worker = client.server.worker
+            wait_until(lambda: not (worker.open_requests or worker.engine.is_busy))
             gc.collect()
             system.trim_heap()
             return system.process_memory()

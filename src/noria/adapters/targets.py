@@ -28,11 +28,7 @@ def find_targets(blueprint: Blueprint, names: Sequence[str] | None) -> dict[str,
         path: (sum(module.weight.shape), module in inside)
         for path, module in model.named_modules()
         if isinstance(module, Conv1D | torch.nn.Embedding | torch.nn.Linear)
-        and (
-            type(module).forward is torch.nn.Linear.forward
-            or not isinstance(module, torch.nn.Linear)
-            or names
-        )
+        and not re.search("Router|Grouped", type(module).__name__)  # no plain product
     }
     if names is None:
         found = {

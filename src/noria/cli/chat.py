@@ -64,7 +64,7 @@ def chat(
                 _say(_HELP)
             elif text:
                 try:
-                    _reply(loaded, conversation, text)
+                    _reply(loaded, conversation, text, is_live)
                 except NoriaError as error:
                     if not is_live:
                         raise
@@ -121,7 +121,9 @@ def _stoppable(progress: Progress) -> Iterator[threading.Event]:
         signal.signal(signal.SIGINT, before)
 
 
-def _reply(model: "PreTrainedModel", conversation: "Conversation", text: str) -> None:
+def _reply(
+    model: "PreTrainedModel", conversation: "Conversation", text: str, is_live: bool
+) -> None:
     from noria.generation.text import TextStream
     from noria.modeling.loader import runtime_of
 
@@ -138,7 +140,8 @@ def _reply(model: "PreTrainedModel", conversation: "Conversation", text: str) ->
             progress.write(stream.add(token))
 
         try:
-            with _stoppable(progress) as cancelled:
+            unstoppable = contextlib.nullcontext(threading.Event())  # from a pipe, Ctrl-C ends all
+            with _stoppable(progress) if is_live else unstoppable as cancelled:
                 result = conversation.reply(text, prompt, on_token, cancelled)
         finally:
             progress.write(stream.finish() + "\n")

@@ -1,7 +1,7 @@
 """Requests to results, as many at once as the budget allows. Every command generates here."""
 
 from collections import deque
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 
 from transformers import PreTrainedModel
 
@@ -23,14 +23,23 @@ _WAITING_ROWS, _WAITING_TOKENS = 1024, 2**16
 class Engine:
     """One thread at a time may use it. Each row's result is what it would be alone."""
 
-    def __init__(self, model: PreTrainedModel, remembers: bool = False) -> None:
-        """If it `remembers`, finished answers stay cached for the prompts that go on from them."""
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        remembers: bool = False,
+        on_early: Callable[[Result], None] = lambda _: None,
+    ) -> None:
+        """If it `remembers`, finished answers stay cached for the prompts that go on from them.
+
+        `on_early` gets a result as soon as it is whole, where `step` returns it only with its wave.
+        """
         self._runtime, samplers = runtime_of(model), Samplers(model)
         self._context = context_limit(model)
         rows = getattr(model.get_input_embeddings(), "num_embeddings", 0)
         self._input_rows = max(rows, self._runtime.budget.model.vocabulary)
         self._packing = Packing(model, samplers, remembers)
-        self._waves = Waves(model, samplers, remembers)
+        self._waves = Waves(model, samplers, remembers, on_early)
+        self._paused = samplers.paused
         self.packs = self._runtime.may_pack and can_pack(model)
         self._waiting: deque[Request] = deque()
         self._refused: list[Result] = []
@@ -67,6 +76,7 @@ class Engine:
         """One pass, or one wave. Returns the requests that it finished."""
         for request in [request for request in self._waiting if request.is_cancelled]:
             self._waiting.remove(request)
+            self._paused.pop(request, None)
             self._refused.append(Result(request))
         if self._refused or not self.is_busy:
             refused, self._refused = self._refused, []
@@ -107,5 +117,6 @@ class Engine:
         """Forgets every request and frees every cache. It is as good as new after any error."""
         self._waiting.clear()
         self._refused.clear()
+        self._paused.clear()
         self._packing.clear()
         self._waves.clear()

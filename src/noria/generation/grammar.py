@@ -37,7 +37,10 @@ def compile_schema(schema: object) -> str:
         if problem := matcher.validate_grammar(compiled):
             raise ValueError(problem)
     except (TypeError, ValueError, RecursionError) as error:
-        raise NoriaError(f"The JSON schema cannot be used: {first_line(error)}.") from None
+        problem = (
+            "write anyOf for its oneOf" if "coerce_one_of" in str(error) else first_line(error)
+        )
+        raise NoriaError(f"The JSON schema cannot be used: {problem}.") from None
     return compiled
 
 

@@ -24,12 +24,13 @@ from noria.sizes import round_up
 # Larger passes are no faster once they hide the disk, and finish their rows later.
 _FIRST_PASS_TOKENS, _MOST_PASS_TOKENS = 1024, 2**16
 _AMPLE_TOKENS = 256  # the room for prompts that rows may not take for their KV caches
+_STRIDE = 512  # tokens of an answer that are given room at a time
 _MOST_GUESSES_IN_ALL = 4 * MOST_GUESSES
 _IDLE_SHARE = 1 / 4  # of the budget, for caches that no row is using
 
 
 class Packing:
-    """A row is admitted only with room for its longest answer, so none is ever put back.
+    """A row is admitted with room for a stride of its answer, and waits again if it finds no more.
 
     What rows have not yet used of that room holds weights.
     """
@@ -52,7 +53,7 @@ class Packing:
         kv, attention = kv_tokens * self._token_bytes, self._blocking.nbytes
         if model.expanded_width == 0:  # the new keys and values, as they are widened
             attention += 3 * tokens * token_bytes(model, 1, 1)
-        attention += kv // model.layers // max(1, len(self.rows))  # one layer's, as it grows
+        attention += kv // model.layers  # one layer's, as it grows
         return PassShape(1, tokens, tokens, logits, kv=kv, attention=attention)
 
     def _fits(self, tokens: int, logits: int, kv_tokens: int) -> bool:
@@ -62,9 +63,10 @@ class Packing:
     def takes(self, request: Request) -> bool:
         """Whether it would run here alone, in parts that are not too small."""
         longest, labels = min(request.most_tokens, self._samplers.context), request.continuations
-        scored = sum(map(len, labels))
-        kv_tokens = longest + scored * (len(labels) > 1) + KV_STEP * (2 + len(labels))
-        tokens = min(longest if labels else len(request.prompt), _AMPLE_TOKENS)
+        scored, given = sum(map(len, labels)), len(self._samplers.sequence_of(request))
+        kv_tokens = longest if labels else min(longest, given + _STRIDE)
+        kv_tokens += scored * (len(labels) > 1) + KV_STEP * (2 + len(labels))
+        tokens = min(longest if labels else given, _AMPLE_TOKENS)
         return (
             not request.images
             and longest <= self._runtime.rotary_limit
@@ -75,6 +77,9 @@ class Packing:
         """One pass. It takes what it can from the front of `waiting`."""
         if any(row.request.is_cancelled for row in self.rows):
             return list(self._retire())
+        for row in [row for row in self.rows if row.is_decoding]:
+            if not self._lengthen(row):
+                self._pause(row, waiting)
         plan = PassPlan()
         for row in sorted(self.rows, key=lambda row: not row.is_decoding):
             self._schedule(row, plan)
@@ -92,16 +97,44 @@ class Packing:
         self._run(plan)
         return list(self._retire())
 
+    def _lengthen(self, row: Row) -> bool:
+        """Whether it has room for its next token, or has now been given it."""
+        own, rows = row.segments[0], len(self.rows)
+        if len(own.tokens) <= self._reserved[own]:
+            return True
+        assert row.sampler
+        room = round_up(len(own.tokens) + min(row.sampler.tokens_left - 1, _STRIDE), KV_STEP)
+        while not self._fits(rows, rows, self._reserved_tokens + room - self._reserved[own]):
+            if not self._make_room(row):
+                return False
+        self._reserved[own] = room
+        self._release()
+        return True
+
+    def _pause(self, row: Row, waiting: deque[Request]) -> None:
+        assert row.sampler
+        self._samplers.paused[row.request] = row.sampler
+        waiting.appendleft(row.request)
+        self.rows.remove(row)
+        self._keep(row)
+        self._release()
+
+    def _keep(self, row: Row) -> None:
+        if self._remembers and row.sampler:
+            self._prefixes.remember(own := row.segments[0], row.sampler.sequence)
+            self._reserved[own] = own.room
+
     def _admit(self, request: Request, following: list[int], plan: PassPlan) -> Row | None:
         if not self.takes(request):
             return None
-        parent, start = self._prefixes.match(request.prompt, following)
-        own = Segment(parent, start, request.prompt[start:])
+        prompt = self._samplers.sequence_of(request)
+        parent, start = self._prefixes.match(prompt, following)
+        own = Segment(parent, start, prompt[start:])
         if request.continuations:
             row, answer = scoring_row(request, own), 0
         else:
             row = Row(request, [own], sampler := self._samplers.start(request))
-            answer = sampler.most_tokens - 1
+            answer = min(sampler.tokens_left - 1, _STRIDE)
         new = {s: len(s.tokens) for s in row.chain() if s not in self._reserved}
         shared = sum(round_up(n, KV_STEP) for s, n in new.items() if s not in row.segments)
         tokens = plan.tokens + sum(plan.left(segment) for segment in row.chain())
@@ -130,9 +163,11 @@ class Packing:
                 row.segments[0] = self._prefixes.take_over(own)
         self._reserved |= {segment: round_up(count, KV_STEP) for segment, count in new.items()}
         self._reserved_tokens = sum(self._reserved.values())
-        self._prefixes.use(row.segments[0].parent, request.prompt)
+        if self._remembers and row.sampler:
+            self._prefixes.offer(row.segments[0], prompt)
+        self._prefixes.use(row.segments[0].parent, prompt)
         self.rows.append(row)
-        if row.sampler:
+        if row.sampler and not self._samplers.paused.pop(request, None):
             row.sampler.result.cached_tokens = start - sum(
                 max(0, used - segment.computed)
                 for segment, used in (parent.lineage(start) if parent else ())
@@ -144,7 +179,8 @@ class Packing:
         # Admission has made sure of a brief row, and of a token for every answer.
         is_assured = not row.segments[0].is_kept or row.is_decoding
         for segment in row.chain():
-            if not (left := plan.left(segment)):
+            is_anothers = segment not in row.segments and self._prefixes.is_owned(segment)
+            if is_anothers or not (left := plan.left(segment)):
                 continue
             if plan.planned[segment]:  # a shared one, for which this pass had too little room
                 return False
@@ -170,10 +206,13 @@ class Packing:
         )
         if not most:
             return
-        contexts = [
-            Context(sampler.sequence, sampler.tokens_left - 1, sampler.imitation())
-            for sampler in filter(None, (row.sampler for row in rows))
-        ]
+        contexts = []
+        for row in rows:
+            sampler = row.sampler
+            assert sampler
+            room = self._reserved[row.segments[0]] - len(row.segments[0].tokens)
+            room = min(room, sampler.tokens_left - 1)
+            contexts.append(Context(sampler.sequence, room, sampler.imitation()))
         chains = speculator.guess(contexts, plan.tokens, most)
         for row, chain in zip(rows, chains, strict=True):
             plan.add_guesses(row, chain)
@@ -217,11 +256,8 @@ class Packing:
     def _retire(self) -> Iterator[Result]:
         rows, self.rows = self.rows, []
         for row in rows:
-            if row.sampler and (row.sampler.is_done or row.request.is_cancelled):
-                own = row.segments[0]
-                if self._remembers and own.computed and not row.sampler.result.error:
-                    self._prefixes.remember(own, row.sampler.sequence)
-                    self._reserved[own] = own.room
+            if row.sampler and row.sampler.is_over:
+                self._keep(row)
                 yield row.sampler.result
             elif row.request.is_cancelled:
                 yield Result(row.request)

@@ -21,7 +21,7 @@ def common_length(first: Iterable[int], second: Iterable[int]) -> int:
 class Prefixes:
     def __init__(self, idle_tokens: int) -> None:
         self._idle_tokens = idle_tokens
-        self._finished: set[Segment] = set()
+        self._owned: set[Segment] = set()  # by one row, running or finished, which computes it
         self._latest: set[Segment] = set()
         self._whole: dict[Segment, list[int]] = {}  # all the tokens of each, least recent first
 
@@ -36,9 +36,10 @@ class Prefixes:
         best, covered = None, 0
         for segment, tokens in self._whole.items():
             length = common_length(tokens, prompt[:-1])
-            # A turn that shares a few words with another would keep all of that one alive.
-            is_finished = segment in self._finished and length < segment.end
-            least = min(_LEAST_FURTHER_ON, len(segment.tokens) - 1) if is_finished else 1
+            least = 1
+            if segment in self._owned:  # a few words are not worth keeping all of it alive
+                length = min(length, segment.start + segment.computed)
+                least = min(_LEAST_FURTHER_ON, len(segment.tokens) - 1)
             if length >= max(covered + 1, segment.start + max(1, least), _LEAST_AT_THE_START):
                 best, covered = segment, length
         shared = common_length(prompt[:-1], following[:-1])
@@ -50,18 +51,29 @@ class Prefixes:
         for each, _ in segment.lineage(0) if segment else ():
             self._whole[each] = self._whole.pop(each, []) or prompt[: each.end]
 
+    def offer(self, segment: Segment, sequence: list[int]) -> None:
+        """Lets other prompts go on from as much of a row's own segment as is computed."""
+        self._whole.pop(segment, None)
+        self._owned.add(segment)
+        self.use(segment, sequence)
+
+    def is_owned(self, segment: Segment) -> bool:
+        return segment in self._owned
+
     def remember(self, segment: Segment, sequence: list[int]) -> None:
         """Keeps a finished answer, for the conversation that may go on from it."""
         del segment.tokens[segment.computed :]
-        self.use(segment, sequence)
-        self._finished.add(segment)
+        if not segment.tokens:
+            self._drop(segment)
+            return
+        self.offer(segment, sequence)
         self._latest = {each for each, _ in segment.lineage(0)}
 
     def is_free(self, new: Segment, in_use: set[Segment]) -> bool:
         """Whether it can go on in its parent's place, with little lost that another could use."""
         old = new.parent
         return (
-            old in self._finished
+            old in self._owned
             and old not in in_use
             and old.end - new.start <= new.start - old.start
             and not any(segment.parent is old for segment in self._whole)
@@ -97,5 +109,5 @@ class Prefixes:
 
     def _drop(self, segment: Segment) -> None:
         del self._whole[segment]
-        self._finished.discard(segment)
+        self._owned.discard(segment)
         self._latest.discard(segment)

@@ -20,10 +20,7 @@ class Row:
     targets: dict[Segment, dict[int, list[tuple[int, int]]]] = field(default_factory=dict)
     scores: list[float] = field(default_factory=list)
     guesses: list[Guess] = field(default_factory=list)  # which end its segment, during a pass
-
-    @property
-    def is_decoding(self) -> bool:
-        return bool(self.sampler and self.sampler.result.token_ids)
+    is_decoding: bool = False
 
     def chain(self) -> list[Segment]:
         """All that it needs, parents first."""
@@ -54,6 +51,7 @@ class Row:
         assert self.sampler
         own, guesses, self.guesses = self.segments[0], self.guesses, []
         held = taken = 0
+        self.is_decoding = True
         for each in logits:
             token, taken = self.sampler.take(each), taken + 1
             held += held < len(guesses) and token == guesses[held].token

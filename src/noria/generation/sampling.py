@@ -20,6 +20,7 @@ class Samplers:
     def __init__(self, model: PreTrainedModel) -> None:
         self.model, self.ends = model, end_tokens(model)
         self.context = context_limit(model) or 2**62
+        self.paused: dict[Request, Sampler] = {}  # of answers that had to make way, and wait again
         self._latest: tuple[object, GenerationConfig] | None = None
 
     def _prepare(self, temperature: float | None, top_p: float | None) -> GenerationConfig:
@@ -38,7 +39,12 @@ class Samplers:
         model._prepare_special_tokens(config, True, device="cpu")
         return config
 
+    def sequence_of(self, request: Request) -> list[int]:
+        return self.paused[request].sequence if request in self.paused else request.prompt
+
     def start(self, request: Request) -> "Sampler":
+        if request in self.paused:
+            return self.paused[request]
         try:
             asked = request.temperature, request.top_p
             if not self._latest or self._latest[0] != asked:
@@ -81,6 +87,10 @@ class Sampler:
     @property
     def sequence(self) -> list[int]:
         return self.request.prompt + self.result.token_ids
+
+    @property
+    def is_over(self) -> bool:
+        return self.is_done or self.request.is_cancelled
 
     @property
     def tokens_left(self) -> int:

@@ -11,7 +11,7 @@ from noria.errors import ContextError, NoriaError, first_line
 from noria.generation.request import Result
 from noria.modeling.shape import context_limit
 
-_MOST_CHARACTERS_PER_TOKEN = 40
+_PIECE, _CUT_TOKENS = 2**14, 32  # characters, and the tokens that cutting them off may add
 _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
@@ -57,12 +57,15 @@ def render_chat(
 
 
 def check_characters(model: PreTrainedModel, text: str) -> None:
-    """Refuses what is plainly too long before it is tokenised, which takes far more memory."""
-    if (limit := context_limit(model)) and len(text) > _MOST_CHARACTERS_PER_TOKEN * limit:
-        raise ContextError(
-            f"The prompt has {len(text)} characters, and this model's context holds {limit} "
-            "tokens. Shorten it."
-        )
+    """Refuses what is plainly too long by counting in pieces. Tokenising it whole takes memory."""
+    limit, tokens = context_limit(model), 0
+    for start in range(0, len(text), _PIECE) if limit and len(text) > max(limit, _PIECE) else ():
+        piece = encode_text(model.tokenizer, text[start : start + _PIECE], is_templated=True)
+        if limit and (tokens := tokens + len(piece) - _CUT_TOKENS) > limit:
+            raise ContextError(
+                f"The prompt has {len(text)} characters, and this model's context holds {limit} "
+                "tokens. Shorten it."
+            )
 
 
 def encode_text(tokenizer: Any, text: str, is_templated: bool) -> list[int]:
@@ -103,17 +106,23 @@ class TextStream:
     def __init__(self, tokenizer: Any, before: list[int]) -> None:
         """A token's text can depend on those `before` it, as a leading space does."""
         self._tokenizer = tokenizer
-        self._tokens = before[-8:]
-        self._shown = len(self._decode())
+        self._keep_end_of(before)
         self.text = ""
+
+    def _keep_end_of(self, tokens: list[int]) -> None:
+        """From the start of a character, or a run of byte tokens would all decode as errors."""
+        for count in range(8, 12):
+            self._tokens = tokens[-count:]
+            if not (text := self._decode()).startswith("\ufffd"):
+                break
+        self._shown = len(text)
 
     def add(self, token: int) -> str:
         self._tokens.append(token)
         text = self._decode()
         new = self._advance(text.rstrip("\ufffd"))
         if len(self._tokens) > 64 and new and self._shown == len(text):  # or the time is quadratic
-            self._tokens = self._tokens[-8:]
-            self._shown = len(self._decode())
+            self._keep_end_of(self._tokens)
         return new
 
     def finish(self, tokens: Sequence[int] = ()) -> str:

@@ -25,8 +25,8 @@ from noria.planning.footprint import PassShape
 _MOST_PADDING = 0.2
 _MOST_SCORED_TOKENS = 8192  # in a pass
 # The types whose rows change with padding or with each other. The sweep in benchmarks/ finds them.
-UNPADDED: frozenset[str] = frozenset()
-ALONE: frozenset[str] = frozenset()
+UNPADDED = frozenset({"doge", "git"})
+ALONE = frozenset({"cpmant"})
 # The sampler applies the model's settings, so `generate` must not.
 _NEUTRAL = {
     "do_sample": False, "num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": True,
@@ -39,14 +39,23 @@ _NEUTRAL = {
 
 
 class Waves:
-    def __init__(self, model: PreTrainedModel, samplers: Samplers, remembers: bool) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        samplers: Samplers,
+        remembers: bool,
+        on_early: Callable[[Result], None],
+    ) -> None:
+        self._on_early = on_early
         self.tokens_computed = 0
         self._remembers = remembers and has_standard_cache(model) and not model.is_remote_code()
         self.clear()
         self._model, self._samplers, self._runtime = model, samplers, runtime_of(model)
         kind = model.config.get_text_config().model_type
         self._is_alone = kind in ALONE
-        takes_mask = "attention_mask" in inspect.signature(model.forward).parameters
+        takes_mask = {"attention_mask", "position_ids"} <= {
+            *inspect.signature(model.forward).parameters
+        }
         self._pads = (
             takes_mask
             and has_standard_cache(model)
@@ -61,18 +70,20 @@ class Waves:
         waiting.clear()
         waiting.extend(rest)
         samplers = {r: self._samplers.start(r) for r in wave if not r.continuations}
+        for request in wave:
+            self._samplers.paused.pop(request, None)
         return self._run(list(wave), samplers)
 
     def clear(self) -> None:
         self._memory: tuple[list[int], object] = [], None  # a lone row's tokens, and their cache
 
     def _run(self, wave: list[Request], samplers: dict[Request, Sampler]) -> list[Result]:
-        left = [samplers[r] for r in wave if r in samplers and not samplers[r].is_done]
+        left = [samplers[request] for request in wave if request in samplers]
         try:
             with torch.inference_mode(), self._runtime.explaining_out_of_memory():
                 if wave[0].continuations:
                     return self._score(wave)
-                if left:
+                while left := [sampler for sampler in left if not sampler.is_over]:
                     self._generate(left)
             return [samplers[request].result for request in wave]
         except BudgetError as error:
@@ -86,7 +97,10 @@ class Waves:
 
     def _choose(self, first: Request, others: list[Request]) -> dict[Request, None]:
         def is_plain(request: Request) -> bool:
-            return not request.images and request.most_tokens <= self._runtime.rotary_limit
+            is_new = request not in self._samplers.paused
+            return (
+                is_new and not request.images and request.most_tokens <= self._runtime.rotary_limit
+            )
 
         def distance(request: Request) -> float:
             lengths = sorted(len(each.prompt) for each in (request, first))
@@ -140,25 +154,29 @@ class Waves:
             fed[0] = samplers[0].result.cached_tokens = len(known)
         del cache
 
-        def is_over(sampler: Sampler) -> bool:
-            return sampler.is_done or sampler.request.is_cancelled
-
         def choose(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
             forced = torch.full_like(scores, -torch.inf)
             for row, sampler in enumerate(samplers):
                 token = ids[row][-1]
-                if not is_over(sampler):
+                if not sampler.is_over:
                     self.tokens_computed += len(sampler.sequence) - fed[row]
                     fed[row], token = len(sampler.sequence), sampler.take(scores[row])
+                    if sampler.is_done:
+                        self._on_early(sampler.result)
                 forced[row, token] = 0
             return forced
 
         def are_done(so_far: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-            return so_far.new_full((len(so_far),), all(map(is_over, samplers)), dtype=torch.bool)
+            return so_far.new_full(
+                (len(so_far),), all(s.is_over for s in samplers), dtype=torch.bool
+            )
 
         out = model.generate(  # type: ignore[operator]
             torch.tensor(ids, device=device),
-            max_new_tokens=max(sampler.tokens_left for sampler in samplers),
+            # A row that has ended is still fed, so none may pass the end of the context.
+            max_new_tokens=min(
+                max(s.tokens_left for s in samplers), self._samplers.context - length + 1
+            ),
             logits_processor=LogitsProcessorList([choose]),
             stopping_criteria=StoppingCriteriaList([are_done]),
             **options,

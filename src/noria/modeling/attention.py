@@ -37,6 +37,7 @@ def widen_attention(model: PreTrainedModel, dtype: torch.dtype) -> None:
     }
 
 
+@functools.cache
 def source_of(model_class: type) -> str:
     try:
         return inspect.getsource(inspect.getmodule(model_class))  # type: ignore[arg-type]

@@ -7,14 +7,18 @@ import torch
 from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
+from noria.modeling.attention import source_of
+
 
 def has_standard_cache(model: PreTrainedModel) -> bool:
-    """Whether it takes a `Cache` and hands it back, as a prompt taken in parts requires."""
+    """Whether several tokens can go on from a `Cache`, as a prompt taken in parts requires."""
     signature = inspect.signature(model.forward)
     return (
         "cache" in signature.parameters
         and model._supports_default_dynamic_cache()  # type: ignore[operator]
         and not re.search(r"CausalLMOutput\b", str(signature.return_annotation))
+        # The first Mamba's scan starts from zero for all but a single token.
+        and "mamba_selective_scan(" not in source_of(type(model.get_decoder()))
     )
 
 

@@ -98,6 +98,7 @@ def supports_handles(model: PreTrainedModel) -> bool:
         | getattr(innermost, "_supports_sdpa", False)
         and innermost in parts
         and "ALL_ATTENTION_FUNCTIONS" in source_of(innermost)
+        and "cache.layers +=" not in source_of(innermost)
         and getattr(model.config.get_text_config(), "is_causal", True) is not False
     )
 

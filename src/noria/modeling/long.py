@@ -26,6 +26,7 @@ _KNOWN = (
     "use_cache",
     "return_dict",
 )
+_COUNTING_FROM_ZERO = ("bamba",)  # whatever the cache holds, unless they are given positions
 _AMPLE_CHUNK = 512  # enough to hide most disks, so no reason to spill for more
 
 
@@ -51,6 +52,10 @@ class LongCall:
             if cache is None and has_standard_cache(model)
             else cache
         )
+        if model.config.model_type in _COUNTING_FROM_ZERO:
+            self._call.setdefault(
+                "position_ids", torch.arange(shape.tokens, device=runtime.device)[None]
+            )
         self._result_bytes = 0
         self._places = self._wanted_places()
         self._spill = spill_of(cache)

@@ -39,8 +39,8 @@ def _leaves_the_loss(kind: Any) -> bool:
 
 def _decoders(model: PreTrainedModel) -> list[torch.nn.Module]:
     parts = (m for m in model.modules() if isinstance(m, PreTrainedModel) and m is not model)
-    tokens = model.get_input_embeddings()
-    return [part for part in parts if tokens in part.modules()]
+    tokens, head = model.get_input_embeddings(), model.get_output_embeddings()
+    return [part for part in parts if {tokens, head} & {*part.modules()} == {tokens}]
 
 
 @contextlib.contextmanager

@@ -17,10 +17,10 @@ _GATHERING_SECONDS = 0.02  # for requests that come together, since none can joi
 
 
 class Worker:
-    """Every request that it takes is answered exactly once, and holds its place until then."""
+    """A request holds its place until it is answered, which happens once, or is cancelled."""
 
     def __init__(self, model: PreTrainedModel, most_requests: int) -> None:
-        self.engine, self.most_requests = Engine(model, remembers=True), most_requests
+        self.engine, self.most_requests = Engine(model, True, self._deliver), most_requests
         self._changed = threading.Condition()
         self._open: dict[Request, Deliver] = {}
         self._new: list[Request] = []
@@ -30,14 +30,19 @@ class Worker:
 
     @property
     def open_requests(self) -> int:
-        return len(self._open)
+        """Without those whose clients have left, which the engine drops at its next step."""
+        with self._changed:
+            return sum(not request.is_cancelled for request in self._open)
 
     def submit(self, jobs: Sequence[tuple[Request, Deliver]]) -> None:
         """All or none. Each request must have its `cancelled` event."""
         with self._changed:
             if self._is_stopping:
                 raise stopping()
-            if len(self._open) + len(jobs) > self.most_requests:
+            for request in [request for request in self._new if request.is_cancelled]:
+                self._new.remove(request)
+                del self._open[request]
+            if self.open_requests + len(jobs) > self.most_requests:
                 raise busy(self.most_requests)
             self._open.update(jobs)
             self._new += (request for request, _ in jobs)
@@ -64,7 +69,9 @@ class Worker:
     def _work(self) -> None:
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._open or self._is_stopping)
+                self._changed.wait_for(
+                    lambda: self._open or self.engine.is_busy or self._is_stopping
+                )
                 if self._is_stopping:
                     return self.engine.clear()
             try:
@@ -83,7 +90,10 @@ class Worker:
         for request in new:
             self.engine.submit(request)
         for result in self.engine.step():
-            with self._changed:
-                deliver = self._open.pop(result.request, None)
-            if deliver:
-                deliver(result)
+            self._deliver(result)
+
+    def _deliver(self, result: Result) -> None:
+        with self._changed:
+            deliver = self._open.pop(result.request, None)
+        if deliver:
+            deliver(result)

@@ -45,10 +45,8 @@ def read_call(
             raise FieldError(name, "is not supported. Leave it out")
     like = _settings(body, url == CHAT, defaults)
     tools, schema = read_tools(model, body) if url == CHAT else None, _schema(body)
-    if tools and schema is not None and not tools.are_forced:
-        raise FieldError("response_format", 'leaves no way to call a tool. Set tool_choice "none"')
-    if tools and tools.are_forced:
-        schema = tools.schema()
+    if tools and (tools.are_forced or schema is not None):
+        schema = tools.schema(otherwise=None if tools.are_forced else schema)
     if schema is not None:
         like = replace(like, grammar=grammars.for_schema(schema))
 

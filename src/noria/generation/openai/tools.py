@@ -34,8 +34,8 @@ class Tools:
         own = field.get("open") or [""] * ("open_pattern" in field)
         return (*MARKERS, *([own] if isinstance(own, str) else own))
 
-    def schema(self) -> dict[str, Any]:
-        """For one call. A reference starts from the root, so each moves down with its schema."""
+    def schema(self, otherwise: object) -> dict[str, Any]:
+        """For one call, or that. A reference starts from the root, so it moves with its schema."""
 
         def moved(part: Any, home: str) -> Any:
             if isinstance(part, list):
@@ -56,6 +56,8 @@ class Tools:
                 "type": "object", "properties": {"name": {"const": name}, "arguments": arguments},
                 "required": ["name", "arguments"], "additionalProperties": False,
             })  # fmt: skip
+        if otherwise is not None:
+            options.append(moved(otherwise, f"#/anyOf/{len(options)}"))
         return {"anyOf": options}
 
     def find(self, tokenizer: Any, prompt: list[int], answer: list[int]) -> list[dict[str, Any]]:
@@ -68,10 +70,16 @@ class Tools:
                 found = [(function["name"], function["arguments"]) for function in functions]
         if not found:
             text = tokenizer.decode(answer, clean_up_tokenization_spaces=False)
-            start = min((text.index(marker) for marker in MARKERS if marker in text), default=0)
-            text = text[0 if self.are_forced else start :].lstrip()
+            if not text.lstrip().startswith("{"):
+                text = text.rpartition("</think>")[2]
+                text = text[min((text.index(m) for m in MARKERS if m in text), default=0) :]
+            text = text.lstrip()
             if text.startswith((*MARKERS, "{", "[")):
-                found = list(self._in_tags(text) if "<function=" in text[:40] else _in_json(text))
+                found = list(
+                    self._in_tags(text)
+                    if "<function=" in text[:40].partition("{")[0]
+                    else _in_json(text)
+                )
         calls = [
             {
                 "id": uuid.uuid4().hex[:9],  # Mistral's templates take no other form
