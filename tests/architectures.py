@@ -20,6 +20,7 @@ from noria.generation.request import Request
 from noria.generation.sampling import Sampler
 from noria.generation.speculation import Speculator
 from noria.modeling.blueprint import draw_blueprint
+from noria.modeling.cache import ALONE
 from noria.modeling.loader import runtime_of
 from noria.modeling.long import LongCall
 from noria.modeling.options import Options
@@ -234,8 +235,8 @@ def _compare_with_guesses(model, reference, inputs):
         raise Mismatch(f"With guesses the logits differ by {error:.1e}")
     vars(model).pop("generate"), vars(model).pop("_noria_speculator")
 
-    engine = Engine(model, remembers=True)
-    for prompt in (true[:start], true[: start + 5]) if len(inputs) == 1 else ():
+    engine, is_alone = Engine(model, remembers=True), model.config.model_type in ALONE
+    for prompt in (true[:start], true[: start + 5]) if len(inputs) == 1 and not is_alone else ():
         engine.submit(Request(prompt, 1, 0, likeliest=3))
         while not (results := engine.step()):
             pass

@@ -232,7 +232,8 @@ def test_one_job_at_a_time_on_an_output(model, source, out):
         ({"choices": "yes,no"}, "two or more"),
         ({"choices": ["a", "a"]}, "different"),
         ({"schema": {"type": "nothing"}}, "schema cannot be used"),
-        ({"schema": {}, "choices": ["a", "b"]}, "not both"),
+        ({"schema": {"schema": {}}}, "needs a"),
+        ({"schema": {"type": "object"}, "choices": ["a", "b"]}, "not both"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"limit": 0}, "limit"),
     ],
@@ -256,8 +257,11 @@ def test_a_journal_of_version_1_resumes(model, source, out):
             [json.dumps(runtime_of(model).fingerprint())],
         )
     db.close()
+    out.touch()  # as after a kill before its first line
     assert noria.run_batch(model, source, out, **LABEL).computed == 7
     assert [line["row"] for line in lines(out)] == [*range(12)]
+    out.unlink()
+    assert noria.run_batch(model, source, out, **LABEL).computed == 12
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")

@@ -119,3 +119,35 @@ def test_a_json_list_wherever_the_reads_end(tmp_path_factory, rows, step, indent
         patch.setattr(json_rows, "_STEP", step)
         found = read(tmp_path_factory.getbasetemp(), "a.json", json.dumps(rows, indent=indent))
     assert [row.fields for row in found] == rows
+
+
+@pytest.mark.filterwarnings("ignore:Taking")
+@pytest.mark.parametrize(
+    ("name", "text", "wanted", "cells"),
+    [
+        ("a.csv", ",review,source\n0,a,web\n1,b,review\n2,c,web", ["review"], "abc"),
+        ("a.csv", ",text\n0,a\n1,text\n2,c", ["text"], ["a", "text", "c"]),
+        ("a.csv", "id,ask,type\n1,a,choice\n2,b,text\n3,c,choice", [], "abc"),
+        ("a.csv", "Survey\n\nask\na\nb\nc", [], "abc"),
+        ("a.csv", "Survey\nid,ask\n1,a\n2,b", [], "ab"),
+        ("a.csv", "text\n\na\nb; c\nd", [], ["a", "b; c", "d"]),
+        ("a.csv", "id,text\n1,  a\n", ["text"], ["  a"]),
+        ("a.csv", 'id, text\n1, "a, b"\n', ["text"], ["a, b"]),
+        ("a.tsv", 'id\ttext\n1\t"a\n2\tb\n3\t12"', ["text"], ['"a', "b", '12"']),
+        ("a.json", '{"id": {"0": 1, "1": 2}, "text": {"0": "a", "1": "b"}}', ["text"], "ab"),
+        ("a.json", '{"text": ["a", "b"]}', [], "ab"),
+    ],
+)
+def test_no_row_is_taken_for_the_header_or_joined(tmp_path, name, text, wanted, cells):
+    rows = [row.fields for row in read(tmp_path, name, text, wanted)]
+    column = next(name for name in ("review", "ask", "text") if name in rows[0])
+    assert [row[column] for row in rows] == list(cells)
+
+
+def test_parquet_with_nanoseconds(tmp_path):
+    import pyarrow.parquet
+
+    table = pyarrow.table({"at": pyarrow.array([1], pyarrow.timestamp("ns"))})
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
+    (row,) = open_rows(tmp_path / "a.parquet", [])()
+    assert row.fields == {"at": "1970-01-01 00:00:00.000000001"}

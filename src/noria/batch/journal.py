@@ -56,8 +56,10 @@ class Journal:
         if (version := self._one("PRAGMA user_version")) != VERSION:
             raise NoriaError(
                 f"{self._path} is a journal of version {version}, and this Noria reads {VERSION}. "
-                f"Upgrade Noria."
+                "Upgrade Noria."
             )
+        if not self._output.exists():  # deleting it is how a job is started again
+            self._db.execute("DELETE FROM rows")
         self._db.execute("COMMIT")
         self.done, self.failed, self._turn = self._db.execute(
             "SELECT count(*), coalesce(sum(failed), 0), coalesce(max(turn), -1) + 1 FROM rows"
@@ -190,11 +192,11 @@ class Journal:
             if "locked" in str(error):
                 raise NoriaError(
                     f"Another job is writing to {self._output}. Wait for it, or give another "
-                    f"output."
+                    "output."
                 ) from None
             raise NoriaError(
                 f"Cannot write to {self._output}: {getattr(error, 'strerror', None) or error}. "
-                "Finished rows are kept, and once the disk has room the same command goes on from "
+                "Finished rows are kept, and once that is mended the same command goes on from "
                 "them."
             ) from error
         except sqlite3.DatabaseError as error:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from noria.records.row import Row, find_column
 from noria.records.text import explained, read_text
 
 _MOST_COLUMNS = 2000
+_KEYWORDS = {"type", "properties", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
 
 
 @dataclass(frozen=True)
@@ -59,22 +60,29 @@ class Settings:
 
 def load_schema(schema: object) -> Any:
     """From its file, unless it is a schema already."""
-    if not isinstance(schema, str | os.PathLike):
-        return schema
-    try:
-        return json.loads(read_text(Path(schema)))
-    except (ValueError, RecursionError) as error:
-        raise NoriaError(f"The schema {schema} is not valid JSON: {error}.") from None
+    if schema is None:
+        return None
+    if isinstance(schema, str | os.PathLike):
+        try:
+            schema = json.loads(read_text(Path(schema)))
+        except (ValueError, RecursionError) as error:
+            raise NoriaError(f"The schema {schema} is not valid JSON: {error}.") from None
+    for wrapper in ("json_schema", "schema"):  # OpenAI's, which as a schema would allow anything
+        if isinstance(schema, Mapping) and isinstance(schema.get(wrapper), Mapping):
+            schema = schema[wrapper]
+    if not (isinstance(schema, Mapping) and schema.keys() & _KEYWORDS):
+        raise NoriaError(
+            'The JSON schema cannot be used: it needs a "type", or an "enum" or the like.'
+        )
+    return dict(schema)
 
 
 class Input:
     """A file of rows, read through once so that nothing in it stops a job midway."""
 
     def __init__(self, path: Path, settings: Settings) -> None:
-        self.path, self.template = (
-            path,
-            None if settings.prompt is None else Template(settings.prompt),
-        )
+        self.path = path
+        self.template = None if settings.prompt is None else Template(settings.prompt)
         self.rows: Callable[[], Iterable[Row]] = open_rows(
             path, self.template.columns if self.template else ()
         )
@@ -91,8 +99,11 @@ class Input:
             problem = f" On {first_bad.where}, {first_bad.problem}." if first_bad else ""
             raise NoriaError(f"{path} has no rows that can be read.{problem}")
         self.is_openai = not self.template and {"custom_id", "body"} <= columns.keys()
-        if self.is_openai and settings.choices:
-            raise NoriaError(f"{path} is an OpenAI Batch file, which has no place for choices.")
+        if self.is_openai and (settings.choices or settings.system or settings.raw):
+            raise NoriaError(
+                f"{path} is an OpenAI Batch file, which has no place for choices, a system prompt "
+                "or raw. Each body says what it needs."
+            )
         if not self.is_openai:
             self.template = self._checked(self.template)
 

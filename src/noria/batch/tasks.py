@@ -1,5 +1,7 @@
 """From a row to a request, and from its result to what is written."""
 
+import contextlib
+import functools
 import hashlib
 import json
 import math
@@ -23,6 +25,8 @@ from noria.generation.text import (
     tokenizer_of,
 )
 from noria.records.row import Row
+
+_STAND_IN = "noria-label"
 
 
 class Task:
@@ -72,14 +76,27 @@ class Task:
         direct = bool(settings.choices) or settings.schema is not None
         return render_chat(self._tokenizer, [*turns, {"role": "user", "content": text}], direct)
 
+    @functools.cached_property
+    def _gap(self) -> str:
+        """What the template puts before an answer, such as a space or the name of a channel."""
+        turns = [{"role": "user", "content": "A test"}]
+        start = render_chat(self._tokenizer, turns, direct=True)
+        with contextlib.suppress(NoriaError):
+            reply = {"role": "assistant", "content": _STAND_IN}
+            whole = render_chat(self._tokenizer, [*turns, reply, *turns], direct=True)
+            if whole.startswith(start) and _STAND_IN in whole:
+                return whole[len(start) : whole.index(_STAND_IN)]
+        return ""
+
     def _scoring(self, text: str, prompt: list[int]) -> Request:
         """A label is cut into the tokens that the model would write it with, after that text."""
         labels = self._settings.choices or ()
-        if self._is_templated:
-            alone = self._tokenizer(list(labels), add_special_tokens=False)["input_ids"]
-            return Request(prompt, continuations=alone)
-        gap = "" if text[-1].isspace() else " "
-        joined = [encode_text(self._tokenizer, text + gap + label, False) for label in labels]
+        gap = self._gap if self._is_templated else " " * (not text[-1].isspace())
+        joined = [
+            encode_text(self._tokenizer, text + gap + label, self._is_templated) for label in labels
+        ]
+        if gap.strip():
+            prompt = encode_text(self._tokenizer, text + gap, self._is_templated)
         shared = min(common_length(prompt, ids[:-1]) for ids in joined)
         return Request(prompt[:shared], continuations=[ids[shared:] for ids in joined])
 

@@ -8,7 +8,7 @@ from noria.errors import NoriaError
 from noria.records.row import find_column
 
 # Braces around anything with a quotation mark or a line break are text, as in an example of JSON.
-_FIELD = re.compile(r"\{\{([^{}\"\n]+)\}\}|\{([^{}\"\n]*[^{}\"\s][^{}\"\n]*)\}")
+_FIELD = re.compile(r"\{\{([^{}\"\n]+)\}\}|\{(?!\s*')([^{}\"\n]*[^{}\"\s][^{}\"\n]*)\}")
 
 
 class Template:

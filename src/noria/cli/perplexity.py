@@ -38,15 +38,15 @@ def perplexity(
         memory, threads, device, dtype, revision, trust_remote_code, device_memory=device_memory
     )
     from noria.generation.perplexity import measure_perplexity
-    from noria.generation.text import encode_text, tokenizer_of
+    from noria.generation.text import LONG_PIECE, encode_long_text, tokenizer_of
     from noria.modeling.loader import runtime_of
 
     with (
         shared.loaded(model, options, adapter) as loaded,
         Meter(runtime := runtime_of(loaded)) as meter,
     ):
-        runtime.make_room_for(meter, 200 * len(text))  # the tokenizer's peak
-        ids = encode_text(tokenizer_of(loaded), text, is_templated=False)
+        runtime.make_room_for(meter, 200 * min(len(text), LONG_PIECE) + 16 * len(text))
+        ids = encode_long_text(tokenizer_of(loaded), text)
         runtime.make_room_for(meter, 40 * len(ids))
         result = measure_perplexity(
             loaded, ids, window, meter.counter("predicting", "{:,} tokens".format)

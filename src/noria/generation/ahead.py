@@ -30,8 +30,6 @@ _KNOWN = (
     "input_ids", "position_ids", "attention_mask", "cache", "use_cache", "logits_to_keep",
     "return_dict", *_TYPES,
 )  # fmt: skip
-# The types whose logits differ when tokens come together. The sweep in benchmarks/ finds them.
-ONE_AT_A_TIME: frozenset[str] = frozenset()
 
 
 def speculate(model: PreTrainedModel, speculator: Speculator) -> None:
@@ -71,8 +69,7 @@ def _plain_config(model: Any, given: dict[str, Any]) -> Any:
     config = model._prepare_generation_config(given.get("generation_config"), **settings)[0]
     mode = config.get_generation_mode(given.get("assistant_model"))
     is_plain = mode in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
-    is_known = model.config.get_text_config().model_type not in ONE_AT_A_TIME
-    return config if is_plain and is_known and not given.get("custom_generate") else None
+    return config if is_plain and not given.get("custom_generate") else None
 
 
 class _Ahead:

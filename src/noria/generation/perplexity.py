@@ -35,10 +35,13 @@ def measure_perplexity(
     limit = context_limit(model) or 2**62
     if window and window > limit:
         raise NoriaError(f"The window has {window} tokens, and this model's context holds {limit}.")
-    window = window or min(DEFAULT_WINDOW, limit)
+    # Some models are lost without the start token that their tokenizer puts first.
+    first = ids[:1] if ids[0] == getattr(model.tokenizer, "bos_token_id", None) else []
+    window = min(window or DEFAULT_WINDOW, limit - len(first))
     starts, total = range(0, len(ids) - 1, window), 0.0
     requests = (
-        Request(ids[at : at + 1], continuations=[ids[at + 1 : at + 1 + window]]) for at in starts
+        Request(first * bool(at) + ids[at : at + 1], continuations=[ids[at + 1 : at + 1 + window]])
+        for at in starts
     )
     engine = Engine(model)
     report(0, len(ids) - 1)

@@ -67,12 +67,19 @@ class Result:
     cached_tokens: int = 0  # of the prompt, that an earlier pass had computed
 
 
-def branches(continuations: Sequence[list[int]]) -> dict[tuple[int, ...], list[int]]:
-    """The fewest runs of tokens to feed after a prompt, each with the continuations it scores."""
+def branches(
+    continuations: Sequence[list[int]], exact: bool = False
+) -> dict[tuple[int, ...], list[int]]:
+    """The fewest runs of tokens to feed after a prompt, each with the continuations it scores.
+
+    If `exact`, no run goes beyond its continuations, for a model whose tokens can see later ones.
+    """
     found: dict[tuple[int, ...], list[int]] = {}
     for number in sorted(range(len(continuations)), key=lambda n: -len(continuations[n])):
         fed = tuple(continuations[number][:-1])
-        found.setdefault(next((b for b in found if b[: len(fed)] == fed), fed), []).append(number)
+        found.setdefault(
+            next((b for b in found if b[: len(fed)] == fed and not exact), fed), []
+        ).append(number)
     return found
 
 

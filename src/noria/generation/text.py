@@ -12,6 +12,7 @@ from noria.generation.request import Result
 from noria.modeling.shape import context_limit
 
 _PIECE, _CUT_TOKENS = 2**14, 32  # characters, and the tokens that cutting them off may add
+LONG_PIECE, _BETWEEN_WORDS = 2**17, re.compile(r"(?<=\w) (?=\w)")
 _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
@@ -44,7 +45,7 @@ def render_chat(
         return "".join(lines) + "Assistant:"
     options = {"enable_thinking": False} if direct else {}
     try:
-        return str(
+        text = str(
             tokenizer.apply_chat_template(
                 turns, add_generation_prompt=True, tokenize=False, tools=tools, **options
             )
@@ -54,6 +55,7 @@ def render_chat(
             f"The model's chat template failed: {first_line(error)}. Change the messages, or give "
             "plain text: with --raw, or as a text completion."
         ) from error
+    return text + "\n</think>\n\n" * (direct and text.rstrip().endswith("<think>"))
 
 
 def check_characters(model: PreTrainedModel, text: str) -> None:
@@ -75,6 +77,21 @@ def encode_text(tokenizer: Any, text: str, is_templated: bool) -> list[int]:
     except UnicodeError:
         raise NoriaError("The text has half of a character (a lone surrogate).") from None
     return list(tokenizer(text, add_special_tokens=not is_templated, verbose=False)["input_ids"])
+
+
+def encode_long_text(tokenizer: Any, text: str) -> list[int]:
+    """In pieces that end before a space between two words, where no tokenizer joins."""
+    ids, start = list[int](), 0
+    while start < len(text):
+        cut = _BETWEEN_WORDS.search(text, start + LONG_PIECE)
+        stop = cut.start() if cut else len(text)
+        if start:  # after a letter, since some tokenizers add a space at the very beginning
+            lead = len(encode_text(tokenizer, "a", is_templated=True))
+            ids += encode_text(tokenizer, "a" + text[start:stop], is_templated=True)[lead:]
+        else:
+            ids += encode_text(tokenizer, text[:stop], is_templated=False)
+        start = stop
+    return ids
 
 
 def decode_answer(model: PreTrainedModel, result: Result) -> str:

@@ -16,7 +16,7 @@ from transformers import LogitsProcessorList, PreTrainedModel, StoppingCriteriaL
 from noria.errors import BudgetError
 from noria.generation.request import Request, Result, branches, not_finite
 from noria.generation.sampling import Sampler, Samplers
-from noria.modeling.cache import cached_tokens, has_standard_cache
+from noria.modeling.cache import ALONE, cached_tokens, has_standard_cache
 from noria.modeling.loader import runtime_of
 from noria.modeling.passes import in_parts
 from noria.planning.context import largest, ring_room
@@ -24,9 +24,7 @@ from noria.planning.footprint import PassShape
 
 _MOST_PADDING = 0.2
 _MOST_SCORED_TOKENS = 8192  # in a pass
-# The types whose rows change with padding or with each other. The sweep in benchmarks/ finds them.
-UNPADDED = frozenset({"doge", "git"})
-ALONE = frozenset({"cpmant"})
+_UNPADDED = ("git",)  # it takes positions, and counts its own
 # The sampler applies the model's settings, so `generate` must not.
 _NEUTRAL = {
     "do_sample": False, "num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": True,
@@ -34,7 +32,8 @@ _NEUTRAL = {
     "max_length": None, "eos_token_id": None, "stop_strings": None, "cache_implementation": None,
     "sequence_bias": None, "guidance_scale": None, "exponential_decay_length_penalty": None,
     "prompt_lookup_num_tokens": None, "max_time": None, "output_scores": False,
-    "output_logits": False,
+    "output_logits": False, "forced_bos_token_id": None, "forced_eos_token_id": None,
+    "suppress_tokens": None, "begin_suppress_tokens": None, "bad_words_ids": None,
 }  # fmt: skip
 
 
@@ -48,20 +47,18 @@ class Waves:
     ) -> None:
         self._on_early = on_early
         self.tokens_computed = 0
-        self._remembers = remembers and has_standard_cache(model) and not model.is_remote_code()
         self.clear()
         self._model, self._samplers, self._runtime = model, samplers, runtime_of(model)
         kind = model.config.get_text_config().model_type
-        self._is_alone = kind in ALONE
+        self._is_alone, is_usual = (
+            kind in ALONE,
+            has_standard_cache(model) and not model.is_remote_code(),
+        )
+        self._remembers = remembers and is_usual
         takes_mask = {"attention_mask", "position_ids"} <= {
             *inspect.signature(model.forward).parameters
         }
-        self._pads = (
-            takes_mask
-            and has_standard_cache(model)
-            and not model.is_remote_code()
-            and kind not in UNPADDED
-        )
+        self._pads = takes_mask and is_usual and kind not in _UNPADDED
 
     def step(self, waiting: deque[Request], is_for_here: Callable[[Request], bool]) -> list[Result]:
         """Runs the first request, and with it those that are most like it."""
@@ -195,7 +192,7 @@ class Waves:
         lines = [
             (result, result.request.prompt + list(fed), numbers)
             for result in results
-            for fed, numbers in branches(result.request.continuations).items()
+            for fed, numbers in branches(result.request.continuations, self._is_alone).items()
         ]
         together = len(lines) if len(wave) > 1 or self._fits(wave) else 1
         for start in range(0, len(lines), 1 if self._is_alone else together):

@@ -9,12 +9,17 @@ from transformers import PreTrainedModel
 
 from noria.modeling.attention import source_of
 
+# The types whose logits depend on which tokens or rows share a call. The sweep in benchmarks/ finds
+# them. Each row runs alone, and just as `generate` would run it.
+ALONE = frozenset({"cpmant", "doge", "moshi", "prophetnet", "xlm", "xlnet"})
+
 
 def has_standard_cache(model: PreTrainedModel) -> bool:
     """Whether several tokens can go on from a `Cache`, as a prompt taken in parts requires."""
     signature = inspect.signature(model.forward)
     return (
         "cache" in signature.parameters
+        and model.config.model_type not in ALONE
         and model._supports_default_dynamic_cache()  # type: ignore[operator]
         and not re.search(r"CausalLMOutput\b", str(signature.return_annotation))
         # The first Mamba's scan starts from zero for all but a single token.

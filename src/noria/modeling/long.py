@@ -117,9 +117,12 @@ class LongCall:
         runtime, cache, tokens = self._runtime, self._cache, self._shape.tokens
         step, spills = self.plan()
         near = self._make_room(step) if spills else 0
-        with seeing_as_far_as(
-            runtime.rotaries, self._call.get("position_ids"), self._shape.context
-        ):
+        positions, inner = self._call.get("position_ids"), self._model.base_model
+        if positions is None and tokens == self._shape.context and hasattr(inner, "rope_deltas"):
+            vars(inner)["rope_deltas"] = (
+                None  # an earlier prompt's, which later parts would take up
+            )
+        with seeing_as_far_as(runtime.rotaries, positions, self._shape.context):
             for start in range(0, tokens, step):
                 stop = min(tokens, start + step)
                 shape = self._part(stop - start, self._shape.context - tokens + stop, spills, near)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
-from transformers import PreTrainedModel
+from transformers import Cache, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from noria.modeling.runtime import Runtime
@@ -90,6 +90,8 @@ class Recomputation:
         return [*rest[::-1], *(matrix for uses in layers[::-1] for matrix in uses + uses[::-1])]
 
     def _call(self, layer: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(value, Cache) for value in (*args, *kwargs.values())):
+            return forward(*args, **kwargs)  # the model made one unasked, and would fill it twice
         if not args and "hidden_states" in kwargs:
             args = (kwargs.pop("hidden_states"),)
         first, others = args[:1], args[1:]  # masks and rotations are the same in every layer

@@ -28,17 +28,32 @@ def json_lines(path: Path, encoding: str, column: str) -> Iterator[Row]:
 
 
 def json_items(path: Path, encoding: str, column: str) -> Iterator[Row]:
-    """A list, an object around one list of objects, or values that follow each other."""
+    """A list, an object of columns or around one list of objects, or values one after another."""
     with opened(path, encoding) as stream:
+        is_object = stream.read(2**16).lstrip().startswith("{")
+        stream.seek(0)
         values = _values(stream, path)
         first = list(itertools.islice(values, 2))
-        if len(first) == 1 and isinstance(only := first[0], dict) and column not in only:
+        if is_object and len(first) == 1 and column not in (only := first[0]):
             lists = [
                 v for v in only.values() if isinstance(v, list) and v and isinstance(v[0], dict)
             ]
             first = lists[0] if len(lists) == 1 and "messages" not in only else first
+            is_object = not lists
+        if is_object and len(first) == 1 and _is_by_column(only := first[0]):
+            columns = [list(v.values()) if isinstance(v, dict) else v for v in only.values()]
+            first = [dict(zip(only, cells, strict=True)) for cells in zip(*columns, strict=True)]
         for number, value in enumerate(itertools.chain(first, values), 1):
             yield as_row(f"item {number}", value, column)
+
+
+def _is_by_column(table: dict[str, Any]) -> bool:
+    """As pandas writes by default: each column has the same keys, or is a list as long."""
+    shapes = {
+        tuple(cells) if isinstance(cells, dict) else len(cells) if isinstance(cells, list) else None
+        for cells in table.values()
+    }
+    return len(shapes) == 1 and all(shapes) and "messages" not in table
 
 
 def _values(stream: IO[str], path: Path) -> Iterator[Any]:

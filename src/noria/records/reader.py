@@ -64,8 +64,15 @@ def _parquet(path: Path) -> Iterator[Row]:
         raise NoriaError("Parquet needs pyarrow. Install it with `pip install pyarrow`.") from None
     try:
         with parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            batches = file.iter_batches(128, use_threads=False)
-            for number, fields in enumerate((row for b in batches for row in b.to_pylist()), 1):
-                yield Row(f"row {number}", fields)
-    except (pyarrow.ArrowException, OSError) as error:
+            # Python's times end at microseconds.
+            fields = [
+                f.with_type(pyarrow.string()) if getattr(f.type, "unit", "") == "ns" else f
+                for f in file.schema_arrow
+            ]
+            batches = (
+                b.cast(pyarrow.schema(fields)) for b in file.iter_batches(128, use_threads=False)
+            )
+            for number, cells in enumerate((row for b in batches for row in b.to_pylist()), 1):
+                yield Row(f"row {number}", cells)
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise NoriaError(f"Cannot read {path} as Parquet: {first_line(error)}.") from None
