@@ -47,7 +47,7 @@ def wrap(model: PreTrainedModel, config: Any, **options: Any) -> Any:
     wrapped = peft_library().PeftModel(model, config, **options)
     for name, module in model.named_modules():
         if parameter := vars(module).get("parameter_name"):  # PEFT adds to all of it in each pass
-            owner = module.get_base_layer()  # type: ignore[operator]
+            owner = module.get_base_layer()
             if isinstance(weight := getattr(owner, parameter), StreamedWeight):
                 if weight.ndim == 3:
                     raise NoriaError(
@@ -125,7 +125,7 @@ def _replace_streamed(wrapped: Any, state: dict[str, Tensor]) -> None:
         if (saved := state.pop(name)).shape != weight.shape:
             raise ValueError(f"it resizes {weight.label} to {list(saved.shape)}")
         step, saved = max(1, _COMPARED_WEIGHTS // saved[0].numel()), saved.to(weight.dtype)
-        pairs = zip(saved.split(step), weight.split(step), strict=True)
+        pairs = zip(torch.split(saved, step), torch.split(weight, step), strict=True)
         if not all(torch.equal(theirs, ours.clone().cpu()) for theirs, ours in pairs):
             *path, last = name.split(".")
             own = torch.nn.Parameter(saved.to(weight.device), requires_grad=False)

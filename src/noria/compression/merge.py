@@ -137,7 +137,11 @@ def _bindings(blueprint: Blueprint) -> list[Binding]:
 
 def _entries(blueprint: Blueprint, changes: dict[str, _Change]) -> tuple[list[Entry], bool]:
     """Also whether the head has had to part from the embeddings."""
-    tensors, pieces, heads = blueprint.index.tensors, defaultdict[str, list[_Piece]](list), {}
+    tensors, pieces, heads = (
+        blueprint.index.tensors,
+        defaultdict[str, list[_Piece]](list),
+        dict[str, StoredTensor](),
+    )
     keys = {(stored.file, stored.offset): key for key, stored in reversed(tensors.items())}
     for binding in _bindings(blueprint):
         if not changes.keys() & {*binding.names}:

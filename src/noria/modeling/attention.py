@@ -37,10 +37,14 @@ def widen_attention(model: PreTrainedModel, dtype: torch.dtype) -> None:
     }
 
 
-@functools.cache
 def source_of(model_class: type) -> str:
+    return _source(inspect.getmodule(model_class))
+
+
+@functools.cache
+def _source(module: Any) -> str:
     try:
-        return inspect.getsource(inspect.getmodule(model_class))  # type: ignore[arg-type]
+        return inspect.getsource(module)
     except (OSError, TypeError):
         return ""
 

@@ -68,9 +68,8 @@ class GradientCall:
         self._kind, self._order = f"{kind} backward", recomputation.backward_order
         self._outputs = [leaves[place] for place in places]
         runtime.hold(self, shape.beside)
-        for place, tensor in zip(
-            places, _Backward.apply(self, *given, *self.parameters), strict=True
-        ):
+        joined = _Backward.apply(self, *given, *self.parameters)  # type: ignore[no-untyped-call]
+        for place, tensor in zip(places, joined, strict=True):
             leaves[place] = tensor
         return tree_unflatten(leaves, form)
 

@@ -23,16 +23,16 @@ def can_chunk(model: PreTrainedModel) -> bool:
     """Whether its loss is the usual one, and is left to `loss_function`."""
     return (
         model._supports_logits_to_keep()  # type: ignore[operator]
-        and _leaves_the_loss(type(model))
+        and _leaves_the_loss(type(model).forward)
         and model.loss_function is ForCausalLMLoss
         and bool(_decoders(model))
     )
 
 
 @functools.cache
-def _leaves_the_loss(kind: Any) -> bool:
+def _leaves_the_loss(forward: Any) -> bool:
     try:
-        return "self.loss_function(" in inspect.getsource(kind.forward)
+        return "self.loss_function(" in inspect.getsource(forward)
     except (OSError, TypeError):
         return False
 
@@ -90,7 +90,7 @@ def with_chunked_loss(model: PreTrainedModel, call: dict[str, Any], chunk: int) 
             for some, own in zip(*chosen, strict=True):
                 total = total + checkpoint(part, some[None], own, use_reentrant=False)
         divisor = count if num_items_in_batch is None else num_items_in_batch
-        return total / torch.as_tensor(divisor).to(total.device)
+        return torch.div(total, torch.as_tensor(divisor).to(total.device))
 
     nowhere = torch.zeros(0, dtype=torch.long, device=model.device)
     with overridden(model, "_loss_function", loss_function), _answering(decoders, overhear):

@@ -41,7 +41,8 @@ class States:
     """Where the layers' inputs wait: in RAM beside a device while there is room, then on disk."""
 
     def __init__(self, runtime: Runtime, nbytes: int) -> None:
-        self._device, self._file = runtime.device, None
+        self._device = runtime.device
+        self._file: SpillFile | None = None
         self._host_room = min(nbytes, runtime.budget.host_spare * 3 // 4)
         if self._host_room:
             runtime.make_room_for(self, self._host_room)

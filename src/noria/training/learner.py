@@ -42,7 +42,7 @@ class Learner:
 
     def tensors(self) -> dict[str, Tensor]:
         """All that it knows, to save, or to fill before `restore`."""
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for name, master in self._masters.items():
             state = self._optimiser.state[master]
             own = master.detach(), master.grad, state["exp_avg"], state["exp_avg_sq"]
