@@ -104,7 +104,7 @@ def follow_rules(
 def _stacking_rules(model: PreTrainedModel, known: list[WeightConverter]) -> list[WeightConverter]:
     """Quantisers store experts one by one, even where the plain checkpoint has them packed."""
     experts = next((m for m in model.modules() if "gate_up_proj" in m._parameters), None)
-    has_rule = any(isinstance(step, MergeModulelist) for rule in known for step in rule.operations)
+    has_rule = any("experts.*" in pattern for rule in known for pattern in rule.source_patterns)
     if experts is None or has_rule or not getattr(experts, "is_concatenated", True):
         return []
     is_transposed = getattr(experts, "is_transposed", type(experts).__name__ == "Llama4TextExperts")
