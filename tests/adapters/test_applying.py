@@ -18,7 +18,7 @@ from tests.checkpoints import (
     token_ids,
     write_checkpoint,
 )
-from tests.lora import write_adapter
+from tests.lora import adapted, write_adapter
 
 ENDS = {"target_modules": ["embed_tokens", "lm_head", "q_proj"]}
 CASES = {
@@ -83,6 +83,35 @@ def test_a_folder_names_its_base_in_any_key_layout_and_file(llama, tmp_path):
     assert_same_logits(model, reference)
     assert model.tokenizer.chat_template == "Its own"
     assert noria.plan(tmp_path).min_memory >= noria.plan(llama).min_memory
+
+
+def test_patterns_follow_keys_that_have_moved(llama, tmp_path):
+    settings = {"target_modules": r"model\.layers\.\d\.mlp\.up_proj"}
+    settings["alpha_pattern"] = {"model.layers.1.mlp.up_proj": 64}
+    reference, file = write_adapter(llama, tmp_path, **settings), tmp_path / "adapter_config.json"
+    file.write_text(file.read_text().replace("layers.", "language_model.layers."))
+    edit_json(file, target_modules=r"model\.language_model\.layers\.\d\.mlp\.up_proj")
+    file = tmp_path / "adapter_model.safetensors"
+    tensors = load_file(file).items()
+    save_file({k.replace(".layers", ".language_model.layers"): t.clone() for k, t in tensors}, file)
+    assert_same_logits(noria.load(tmp_path), reference)
+
+
+def test_a_changed_embedding_changes_the_head_that_is_tied_to_it(tmp_path):
+    base = write_checkpoint(tmp_path / "base", tie_word_embeddings=True)
+    reference = adapted(in_memory(base), target_modules=["embed_tokens"]).eval()
+    reference.get_input_embeddings().base_layer.weight.data *= 2
+    reference.save_pretrained(tmp_path / "lora")
+    assert_same_logits(noria.load(tmp_path / "lora"), reference)
+    merge(base, tmp_path / "lora", tmp_path / "merged", Options())
+    assert_same_logits(in_memory(tmp_path / "merged"), reference)
+
+
+def test_dora_applies_to_transposed_matrices(tmp_path):
+    base = write_checkpoint(tmp_path / "base", "gpt2")
+    settings = {"use_dora": True, "fan_in_fan_out": True, "target_modules": ["c_attn", "wpe"]}
+    reference = write_adapter(base, tmp_path / "lora", **settings)
+    assert_same_logits(noria.load(tmp_path / "lora"), reference)
 
 
 def test_a_job_does_not_mix_adapters(llama, tmp_path):

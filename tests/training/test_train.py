@@ -20,7 +20,9 @@ from noria.training.settings import Recipe, Schedule
 from tests.checkpoints import assert_same_logits, in_memory, write_checkpoint, write_tokenizer
 from tests.cli.test_commands import noria as command
 from tests.generation.test_engine import HYBRID
+from tests.lora import adapted
 from tests.simulated import SimulatedDevice
+from tests.tiny_configs import tiny_model
 
 TEMPLATE = (
     "{% for m in messages %}<{{ m.role[0] }}>{{ m.content }}</s>\n{% endfor %}"
@@ -29,6 +31,22 @@ TEMPLATE = (
 FORGETFUL = TEMPLATE.replace(
     "m.content", "m.content if loop.last else m.content.split('</think>')[-1]"
 )
+# As Mistral's does, it moves the system prompt into the last turn, if that is a user's.
+MOVING = (
+    "{% for m in messages[1:] %}<{{ m.role[0] }}>"
+    "{% if loop.last and m.role == 'user' %}{{ messages[0].content }}:{% endif %}"
+    "{{ m.content }}</s>\n{% endfor %}{% if add_generation_prompt %}<a>{% endif %}"
+)
+WITH_TOOLS = "{{ tools[0].name }}" + FORGETFUL.replace(
+    "</s>", "{% for c in m.tool_calls %}[{{ c.function.arguments.n }}]{% endfor %}</s>"
+).replace("m.content if loop.last", "'!' + m.content if loop.last and m.role[0] == 'a'")
+CALLING = [
+    {"role": "developer", "content": [{"type": "text", "text": "s"}]},
+    {"role": "assistant", "content": "unwanted", "weight": 0},
+    {"role": "assistant", "content": None, "tool_calls": [{"function": {"arguments": '{"n": 7}'}}]},
+    {"role": "tool", "content": "8"},
+    {"role": "assistant", "content": "9"},
+]
 RECIPE, SCHEDULE = (
     Recipe(rank=4, dropout=0.1, batch_size=3),
     Schedule(6, learning_rate=3e-3, save_seconds=0),
@@ -83,6 +101,19 @@ def turns(*texts):
             "<u>a</s><a>b</s><u>c</s><a>y</think>d</s>",
             "b</s>y</think>d</s>",
         ),
+        (
+            turns("a", "ok", "ok?", "d") | {"system": "S"},
+            MOVING,
+            "<u>a</s><a>ok</s><u>S:ok?</s><a>d</s>",
+            "ok</s>d</s>",
+        ),
+        (
+            {"messages": CALLING, "tools": '[{"name": "f"}]'},
+            WITH_TOOLS,
+            "f<s>s</s><a>unwanted</s><a>[7]</s><t>8</s><a>!9</s>",
+            "[7]</s>!9</s>",
+        ),
+        ({"prompt": "a", "context": "b", "completion": "c"}, None, "a\n\nb c</s>", " c</s>"),
         (
             turns("a", "b", "c", "d"),
             None,
@@ -205,6 +236,35 @@ def test_it_learns_and_peft_loads_the_result(tmp_path, data, family, settings):
     )
 
 
+def test_peft_finds_the_class_of_a_model_with_a_tower(tmp_path):
+    tiny_model("qwen3_5").save_pretrained(tmp_path / "base")
+    base, recipe = write_tokenizer(tmp_path / "base"), replace(RECIPE, raw=True)
+    (data := tmp_path / "a.txt").write_text("AB\nCD\n")
+    train(base, data, tmp_path / "out", Options(), recipe, Schedule(2, learning_rate=0.05))
+    ids = torch.tensor([[20, 21, 22]])
+    theirs = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "out")(input_ids=ids).logits
+    torch.testing.assert_close(noria.load(tmp_path / "out")(ids).logits, theirs, atol=1e-4, rtol=0)
+    assert (noria.load(base)(ids).logits - theirs).abs().max() > 1e-2
+
+
+def test_going_on_from_an_adapter_keeps_its_embedding_and_template(base, data, tmp_path):
+    first = adapted(in_memory(base), target_modules=["embed_tokens", "q_proj"]).eval()
+    first.get_input_embeddings().base_layer.weight.data *= 2
+    first.save_pretrained(tmp_path / "first")
+    (tmp_path / "first" / "chat_template.jinja").write_text("!" + TEMPLATE)
+    schedule = Schedule(1, learning_rate=1e-12)
+    train(tmp_path / "first", data, tmp_path / "out", Options(), Recipe(), schedule)
+    assert_same_logits(model := noria.load(tmp_path / "out"), first)
+    assert model.tokenizer.chat_template == "!" + TEMPLATE
+
+
+def test_a_plan_counts_the_adapter_and_its_optimiser(base):
+    small, large = (noria.plan(base, rank=rank, context=64).min_memory for rank in (1, 2048))
+    layers = in_memory(base).model.layers.modules()
+    sides = sum(sum(m.weight.shape) for m in layers if isinstance(m, torch.nn.Linear))
+    assert large - small >= 4 * 4 * 2047 * sides - 2**20
+
+
 KILLED = """
 import os, pathlib, signal, sys
 from noria.cli.main import main
@@ -246,6 +306,7 @@ def test_a_run_goes_further_but_is_not_mixed(base, data, tmp_path, mixtral):
             (base, write_rows(tmp_path / "b.jsonl", [{"text": "ab"}]), out, Options(), RECIPE),
         ),
         ("not from `noria train`", (base, data, tmp_path, Options(), RECIPE)),
+        ("Leave out --rank", (out, data, tmp_path / "on", Options(), Recipe(rank=2))),
         ("never writes into", (base, data, base / "lora", Options(), RECIPE)),
         (
             "packed experts",

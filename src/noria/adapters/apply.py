@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from noria.adapters.dora import freeze_dora
-from noria.adapters.files import TEMPLATE, Adapter, peft_library
+from noria.adapters.dora import freeze_dora, keep_transposed
+from noria.adapters.files import Adapter, peft_library
 from noria.checkpoint.tensor import StoredTensor
 from noria.errors import NoriaError, first_line
 from noria.modeling.loader import runtime_of
@@ -44,6 +44,8 @@ def explaining_peft(what: str) -> Iterator[None]:
 
 def wrap(model: PreTrainedModel, config: Any, **options: Any) -> Any:
     """PEFT's model around ours, which it changes in place."""
+    if config.use_dora:
+        keep_transposed(model, config)
     wrapped = peft_library().PeftModel(model, config, **options)
     for name, module in model.named_modules():
         if parameter := vars(module).get("parameter_name"):  # PEFT adds to all of it in each pass
@@ -67,9 +69,12 @@ def apply_adapter(model: PreTrainedModel, adapter: Adapter, is_trainable: bool =
         config.inference_mode, config.init_lora_weights = not is_trainable, True
         if not is_bare:  # for the file's tensors, until PEFT has copied them
             runtime_of(model).make_room_for(reading, adapter.nbytes)
-        state = {key: _read(adapter, stored) for key, stored in _renamed(model, adapter).items()}
+        keys = _new_keys(model, adapter)
+        _follow_moves(config, keys)
+        state = {keys[key]: _read(adapter, stored) for key, stored in adapter.tensors.items()}
         with torch.random.fork_rng(devices=[]):
             wrapped = wrap(model, config, low_cpu_mem_usage=is_bare)
+        _share_with_tied(wrapped, state)
         _replace_streamed(wrapped, state)
         for module in model.modules() if is_bare else ():  # or they would follow it to meta
             if hasattr(module, "_move_adapter_to_device_of_base_layer"):
@@ -85,9 +90,20 @@ def apply_adapter(model: PreTrainedModel, adapter: Adapter, is_trainable: bool =
     model.eval()
     if not (is_trainable or is_bare):
         freeze_dora(model)
-    if adapter.source.size(TEMPLATE) and (tokenizer := getattr(model, "tokenizer", None)):
-        tokenizer.chat_template = (adapter.source.folder / TEMPLATE).read_text("utf-8", "replace")
+    if adapter.template and (tokenizer := getattr(model, "tokenizer", None)):
+        tokenizer.chat_template = adapter.template
     return wrapped
+
+
+def tensors_to_save(wrapped: Any, start: Adapter | None) -> dict[str, Tensor]:
+    """The adapter's own, and the base's weights that the one it started from had changed."""
+    own = peft_library().get_peft_model_state_dict(wrapped, save_embedding_layers=False)
+    keys = {*_new_keys(wrapped.get_base_model(), start).values()} if start else set()
+    return dict(own) | {
+        name: weight
+        for name, weight in wrapped.named_parameters(remove_duplicate=False)
+        if name in keys and not isinstance(weight, StreamedWeight)
+    }
 
 
 def _read(adapter: Adapter, stored: StoredTensor) -> Tensor:
@@ -102,19 +118,45 @@ def _read(adapter: Adapter, stored: StoredTensor) -> Tensor:
     )
 
 
-def _renamed(model: PreTrainedModel, adapter: Adapter) -> dict[str, StoredTensor]:
+def _new_keys(model: PreTrainedModel, adapter: Adapter) -> dict[str, str]:
     """One checkpoint has several classes, and an adapter may have been made on another."""
     modules = {name for name, _ in model.named_modules(remove_duplicate=False)}
 
     def renamed(key: str) -> str:
         rest = key.removeprefix(_PREFIX)
         moved = (new + rest[len(old) :] for old, new in _MOVES if rest.startswith(old))
-        owners = (
-            (name, re.split(r"\.(?:lora_|base_layer|weight$|bias$)", name)[0]) for name in moved
-        )
-        return _PREFIX + next((name for name, owner in owners if owner in modules), rest)
+        return _PREFIX + next((name for name in moved if _owner(name) in modules), rest)
 
-    return {renamed(key): stored for key, stored in adapter.tensors.items()}
+    return {key: renamed(key) for key in adapter.tensors}
+
+
+def _owner(key: str) -> str:
+    return re.split(r"\.(?:lora_|base_layer|weight$|bias$)", key.removeprefix(_PREFIX))[0]
+
+
+def _follow_moves(config: Any, keys: dict[str, str]) -> None:
+    """The config's patterns were written for the modules' old paths."""
+    from peft.tuners.tuners_utils import check_target_module_exists
+    from peft.utils.other import get_pattern_key
+
+    paths = {_owner(old): _owner(new) for old, new in keys.items() if ".lora_" in old}
+    if all(old == new for old, new in paths.items()):
+        return
+    for pattern in (config.rank_pattern, config.alpha_pattern):
+        found = {new: pattern.get(get_pattern_key([*pattern], old)) for old, new in paths.items()}
+        pattern.update({re.escape(new): value for new, value in found.items() if value is not None})
+    if targets := {new for old, new in paths.items() if check_target_module_exists(config, old)}:
+        config.target_modules, config.exclude_modules = targets, None
+        config.layers_to_transform = config.layers_pattern = None
+
+
+def _share_with_tied(wrapped: Any, state: dict[str, Tensor]) -> None:
+    """PEFT copies a saved weight into place, which also changes those that are tied to it."""
+    weights = dict(wrapped.named_parameters(remove_duplicate=False))
+    saved = {id(weight): state[name] for name, weight in weights.items() if name in state}
+    for name, weight in weights.items():
+        if id(weight) in saved and ".original_module." not in name:
+            state[name] = saved[id(weight)]
 
 
 def _replace_streamed(wrapped: Any, state: dict[str, Tensor]) -> None:

@@ -5,8 +5,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.pytorch_utils import Conv1D
+
+from noria.modeling.weight import StreamedWeight
 
 _WEIGHTS_AT_A_TIME = 2**20
+
+
+def keep_transposed(model: torch.nn.Module, config: Any) -> None:
+    """PEFT makes a trainable parameter of such a weight's transpose, so it has to be resident."""
+    from peft.tuners.tuners_utils import check_target_module_exists
+
+    for path, module in model.named_modules():
+        if (
+            isinstance(module, Conv1D | torch.nn.Embedding)
+            and isinstance(module.weight, StreamedWeight)
+            and check_target_module_exists(config, path)
+        ):
+            module.weight = torch.nn.Parameter(module.weight.clone(), requires_grad=False)
 
 
 @torch.no_grad()

@@ -1,7 +1,7 @@
 """An adapter's folder or repository: what it says, and whether Noria can apply it."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from noria.checkpoint.fingerprint import fingerprint
@@ -34,11 +34,17 @@ class Adapter:
     settings: dict[str, Any]
     file: str
     tensors: dict[str, StoredTensor]
+    names_the_base: bool = False  # it was given as the model
 
     @property
     def nbytes(self) -> int:
         """Once it is applied. PEFT keeps the low-rank factors in fp32."""
         return sum(t.numel * 4 if "lora_" in key else t.nbytes for key, t in self.tensors.items())
+
+    @property
+    def template(self) -> str | None:
+        has_one = self.source.size(TEMPLATE)
+        return (self.source.folder / TEMPLATE).read_text("utf-8", "replace") if has_one else None
 
     def fingerprint(self) -> str:
         return fingerprint(self.source.folder, [CONFIG, self.file], whole=True)
@@ -87,7 +93,7 @@ def find_base_and_adapter(
         )
     if adapter is not None:
         raise NoriaError(f"{source.name} is an adapter already. Give its base as the model.")
-    own = open_adapter(source)
+    own = replace(open_adapter(source), names_the_base=True)
     weights = (n for n in source.names() if n.startswith(("model.", "model-", "pytorch_model")))
     if source.size("config.json") is not None and any(weights):
         return source, own

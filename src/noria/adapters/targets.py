@@ -1,6 +1,7 @@
 """A new adapter: the modules that it goes on, and the memory that training it takes."""
 
 import re
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,6 +13,7 @@ from noria.modeling.blueprint import Blueprint
 from noria.modeling.options import Options
 from noria.modeling.recompute import layers_of
 
+EXPERT_MATRIX = r"(gate|up|down)_proj|w\d"
 # Routed experts see few tokens each, and a router's choice has no gradient. Mamba's code takes some
 # weights without calling their modules, and sparse attention's indexer only ranks.
 _NOT_BY_DEFAULT = re.compile(
@@ -46,6 +48,13 @@ def find_targets(blueprint: Blueprint, names: Sequence[str] | None) -> dict[str,
                 b.packed for b in blueprint.banks
             )
             raise NoriaError(f"The model has no module {name} to adapt. It has {known}.{packed}")
+    shared = [name for name in names if re.fullmatch(EXPERT_MATRIX, name)]
+    if shared and any(bank.packed for bank in blueprint.banks):
+        warnings.warn(
+            f"LoRA on packed experts cannot be streamed, so {', '.join(shared)} will be adapted "
+            "only in shared experts and dense layers.",
+            stacklevel=2,
+        )
     endings = tuple(f".{name}" for name in names)
     return {path: size for path, (size, _) in sizes.items() if f".{path}".endswith(endings)}
 

@@ -41,8 +41,9 @@ def train(
         int | None, typer.Option(min=1, help="Updates in all.", show_default="by --epochs")
     ] = None,
     epochs: Annotated[
-        float, typer.Option(callback=_positive, help="Times through the data.")
-    ] = Schedule.epochs,
+        float | None,
+        typer.Option(callback=_positive, help="Times through the data.", show_default="1"),
+    ] = None,
     learning_rate: Annotated[
         float, typer.Option(callback=_positive, help="AdamW's.")
     ] = Schedule.learning_rate,
@@ -95,15 +96,17 @@ def train(
     trust_remote_code: shared.TrustRemoteCode = False,
 ) -> None:
     """Train a LoRA adapter. The same command resumes a run that was stopped."""
+    if steps and epochs:
+        raise typer.BadParameter("give --steps or --epochs, not both.")
     names = (
         None
-        if target_modules is None
+        if target_modules is None or target_modules == "all-linear"
         else tuple(sorted({n.strip() for n in target_modules.split(",")}))
     )
     recipe = Recipe(
         rank, alpha, dropout, names, batch_size, max_length, raw, skip_bad_records, seed
     )
-    schedule = Schedule(steps, epochs, learning_rate, validate_every, save_every)
+    schedule = Schedule(steps, epochs or Schedule.epochs, learning_rate, validate_every, save_every)
     options = shared.start(
         memory, threads, device, dtype, revision, trust_remote_code, device_memory=device_memory
     )

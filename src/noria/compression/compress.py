@@ -79,7 +79,7 @@ def write_checkpoint(
         raise NoriaError(
             f"Noria never writes into a checkpoint. Give a folder outside {source.name}."
         )
-    workers = _workers(entries, options)
+    workers = count_workers(entries, options)
     total = sum(plain_bytes(entry.stored) for entry in entries)
     cuts = cut_into_shards(entries, min(4 * GIB, max(32 * MIB, total // 12)))
     shards = {f"model-{n:05}-of-{len(cuts):05}.safetensors": cut for n, cut in enumerate(cuts, 1)}
@@ -156,10 +156,10 @@ def entries_of(blueprint: Blueprint, target: str) -> list[Entry]:
     ]
 
 
-def _workers(entries: list[Entry], options: Options) -> int:
-    """As many as the budget and the cores allow, and one to wait for the disk."""
+def count_workers(entries: list[Entry], options: Options, held: int = 0) -> int:
+    """As many as the cores allow, and one to wait for the disk, with `held` bytes beside them."""
     system.trim_heap()
-    fixed = _FIXED_BYTES + system.process_memory() * options.whole_process
+    fixed = _FIXED_BYTES + held + system.process_memory() * options.whole_process
     fixed += 2 * max((entry.stored.nbytes for entry in entries if entry.stored.strides), default=0)
     peak = system.peak_memory() * options.whole_process
     total, least = options.total_memory(), max(peak, fixed + WORKER_BYTES)

@@ -15,7 +15,13 @@ from torch import Tensor
 from noria.adapters.apply import apply_adapter
 from noria.adapters.files import TEMPLATE, Adapter, find_base_and_adapter
 from noria.checkpoint.tensor import ITEM_BYTES, StoredTensor
-from noria.compression.compress import Compressed, config_for, identity_of, write_checkpoint
+from noria.compression.compress import (
+    Compressed,
+    config_for,
+    count_workers,
+    identity_of,
+    write_checkpoint,
+)
 from noria.compression.shards import Entry
 from noria.errors import NoriaError
 from noria.modeling.blueprint import Blueprint, draw_blueprint
@@ -77,6 +83,7 @@ def merge(
             f"Noria never writes into an adapter. Give a folder outside {adapter.source.name}."
         )
     blueprint = draw_blueprint(source, options)
+    count_workers([], options, adapter.nbytes)  # refuses before the adapter is read
     config = config_for(source, "original")
     entries, is_untied = _entries(blueprint, _changes(blueprint, adapter))
     if is_untied:

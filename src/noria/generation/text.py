@@ -1,7 +1,7 @@
 """Between text and tokens."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from transformers import PreTrainedModel
@@ -80,18 +80,21 @@ def encode_text(tokenizer: Any, text: str, is_templated: bool) -> list[int]:
 
 
 def encode_long_text(tokenizer: Any, text: str) -> list[int]:
-    """In pieces that end before a space between two words, where no tokenizer joins."""
-    ids, start = list[int](), 0
+    return [token for piece in encode_in_pieces(tokenizer, text) for token in piece]
+
+
+def encode_in_pieces(tokenizer: Any, text: str) -> Iterator[list[int]]:
+    """They end before a space between two words, where no tokenizer joins."""
+    start = 0
     while start < len(text):
         cut = _BETWEEN_WORDS.search(text, start + LONG_PIECE)
         stop = cut.start() if cut else len(text)
         if start:  # after a letter, since some tokenizers add a space at the very beginning
             lead = len(encode_text(tokenizer, "a", is_templated=True))
-            ids += encode_text(tokenizer, "a" + text[start:stop], is_templated=True)[lead:]
+            yield encode_text(tokenizer, "a" + text[start:stop], is_templated=True)[lead:]
         else:
-            ids += encode_text(tokenizer, text[:stop], is_templated=False)
+            yield encode_text(tokenizer, text[:stop], is_templated=False)
         start = stop
-    return ids
 
 
 def decode_answer(model: PreTrainedModel, result: Result) -> str:

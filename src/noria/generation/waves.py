@@ -4,16 +4,17 @@ This is for what cannot be packed: recurrent layers, images, a checkpoint's own 
 that has to be spilled.
 """
 
+import functools
 import inspect
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
-from transformers import LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
+from transformers import GenerationMixin, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
 
-from noria.errors import BudgetError
+from noria.errors import BudgetError, NoriaError
 from noria.generation.request import Request, Result, branches, not_finite
 from noria.generation.sampling import Sampler, Samplers
 from noria.modeling.cache import ALONE, cached_tokens, has_standard_cache
@@ -51,7 +52,7 @@ class Waves:
         self._model, self._samplers, self._runtime = model, samplers, runtime_of(model)
         kind = model.config.get_text_config().model_type
         self._is_alone, is_usual = (
-            kind in ALONE,
+            model.config.model_type in ALONE,
             has_standard_cache(model) and not model.is_remote_code(),
         )
         self._remembers = remembers and is_usual
@@ -168,7 +169,10 @@ class Waves:
                 (len(so_far),), all(s.is_over for s in samplers), dtype=torch.bool
             )
 
-        out = model.generate(  # type: ignore[operator]
+        generate: Any = model.generate
+        if model.config.model_type == "janus":  # its own drops the logits processors
+            generate = functools.partial(GenerationMixin.generate, cast(Any, model))
+        out = generate(
             torch.tensor(ids, device=device),
             # A row that has ended is still fed, so none may pass the end of the context.
             max_new_tokens=min(
@@ -178,6 +182,8 @@ class Waves:
             stopping_criteria=StoppingCriteriaList([are_done]),
             **options,
         )
+        if not any(fed):
+            raise NoriaError("This model's own `generate` ignores the way Noria chooses tokens.")
         if remembers and not samplers[0].result.error:
             known = out.sequences[0, :-1].tolist()
             if cached_tokens(out.cache) == len(known):

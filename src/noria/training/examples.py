@@ -2,17 +2,20 @@
 
 import tempfile
 from array import array
+from collections.abc import Iterable
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 from transformers import PreTrainedModel
 
-from noria.errors import NoriaError, first_line
+from noria.errors import NoriaError
 from noria.generation.prefixes import common_length
-from noria.generation.text import encode_text, end_tokens, render_chat, tokenizer_of
+from noria.generation.text import encode_in_pieces, encode_text, end_tokens, tokenizer_of
 from noria.modeling.shape import context_limit
 from noria.streaming.spill_file import spill_folder
-from noria.training.records import Record
+from noria.training.records import Record, is_learnt
+from noria.training.replies import lay_out
 from noria.training.settings import Recipe
 
 IGNORED = -100
@@ -39,11 +42,12 @@ class Encoder:
             [own] if own in self._ends or (own is not None and not self._ends) else self._ends[:1]
         )
 
-    def __call__(self, record: Record) -> list[Example]:
+    def __call__(self, record: Record) -> Iterable[Example]:
         if record.text:  # in windows that overlap by a token, so that each is learnt once
-            tokens = self._ended(encode_text(self._tokenizer, record.text, False))
+            tokens = array("i", chain.from_iterable(encode_in_pieces(self._tokenizer, record.text)))
+            tokens.extend(self._end * (tokens[-1:].tolist() != self._end))
             starts = range(0, len(tokens) - 1, self._longest - 1)
-            return [Example(*[tokens[at : at + self._longest]] * 2) for at in starts]
+            return (Example(*[tokens[at : at + self._longest].tolist()] * 2) for at in starts)
         example = self._templated(record) if self._is_templated else self._plain(record)
         if len(example.tokens) > self._longest:
             raise NoriaError(
@@ -62,56 +66,35 @@ class Encoder:
         tokens, labels = list[int](), list[int]()
         pending = ""
         for turn in record.turns:
+            if turn.get("tool_calls"):
+                raise NoriaError("It has a tool call, which needs a chat template.")
             if turn["role"] != "assistant":
                 label = "" if record.is_pair else f"{turn['role'].capitalize()}: "
                 pending += "\n\n" * bool(pending or tokens) + label + turn["content"]
                 continue
             pending += "" if record.is_pair else "\n\nAssistant:"
-            gap = "" if pending[-1].isspace() or turn["content"][:1].isspace() else " "
+            gap = "" if pending[-1:].isspace() or turn["content"][:1].isspace() else " "
             prompt = encode_text(self._tokenizer, pending, is_templated=bool(tokens))
             both = encode_text(self._tokenizer, pending + gap + turn["content"], bool(tokens))
             count, both, pending = common_length(prompt, both), self._ended(both), ""
+            count = count if is_learnt(turn) else len(both)
             tokens, labels = tokens + both, labels + [IGNORED] * count + both[count:]
         return Example(tokens, labels)
 
     def _templated(self, record: Record) -> Example:
-        tokenizer, turns = self._tokenizer, record.turns
-        whole = self._render(turns)
-        tokens = encode_text(tokenizer, whole, is_templated=True)
+        whole, spans = lay_out(self._tokenizer, record)
+        tokens = encode_text(self._tokenizer, whole, is_templated=True)
         labels = [IGNORED] * len(tokens)
 
         def tokens_in(characters: int) -> int:
-            return common_length(encode_text(tokenizer, whole[:characters], True), tokens)
+            return common_length(encode_text(self._tokenizer, whole[:characters], True), tokens)
 
-        for number, turn in enumerate(turns):
-            if turn["role"] != "assistant" or not number:
-                continue
-            before, through = (
-                render_chat(tokenizer, turns[:number]),
-                self._render(turns[: number + 1]),
-            )
-            start = common_length(map(ord, before), map(ord, whole))
-            if whole.startswith(before) and whole.startswith(through):
-                first, stop = tokens_in(start), tokens_in(len(through))
-            else:  # the template writes a turn otherwise once it is not the last
-                content = turn["content"].rpartition("</think>")[2].strip()
-                if not content or (at := whole.find(content, max(0, start - len(content)))) < 0:
-                    continue
-                first, stop = tokens_in(at), tokens_in(at + len(content)) + 1
-            ends = [
-                place + 1
-                for place in range(first, min(stop, len(tokens)))
-                if tokens[place] in self._ends
-            ]
+        for start, end, lacks_its_end in spans:
+            first, stop = tokens_in(start), min(tokens_in(end) + lacks_its_end, len(tokens))
+            ends = [place + 1 for place in range(first, stop) if tokens[place] in self._ends]
             stop = ends[-1] if ends else stop  # the model never writes what follows its end token
             labels[first:stop] = tokens[first:stop]
         return Example(tokens, labels)
-
-    def _render(self, turns: tuple[dict[str, Any], ...]) -> str:
-        try:
-            return str(self._tokenizer.apply_chat_template(list(turns), tokenize=False))
-        except Exception as error:  # a template is a program, and may raise anything
-            raise NoriaError(f"The chat template failed: {first_line(error)}.") from error
 
 
 class Examples:

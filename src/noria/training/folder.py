@@ -11,7 +11,7 @@ import filelock
 import torch
 from torch import Tensor
 
-from noria.adapters.files import CONFIG, WEIGHTS
+from noria.adapters.files import CONFIG, TEMPLATE, WEIGHTS
 from noria.checkpoint.safetensors_header import read_safetensors, write_header
 from noria.errors import NoriaError
 
@@ -35,8 +35,11 @@ class Folder:
                 "lost+found",
             }
             if names and STATE not in names:
+                is_adapter = CONFIG in names
+                what = f"an adapter with no {STATE} to resume from" * is_adapter
                 raise NoriaError(
-                    f"{path} holds files that are not from `noria train`. Give a new folder."
+                    f"{path} holds {what or 'files that are not from `noria train`'}. Give a new "
+                    f"folder{', and this one as --adapter to go on from it' * is_adapter}."
                 )
             path.mkdir(parents=True, exist_ok=True)
             try:
@@ -94,11 +97,14 @@ class Folder:
         state: Mapping[str, Tensor],
         adapter: Mapping[str, Tensor],
         config: dict[str, Any],
+        template: str | None,
     ) -> None:
         """Each file is replaced whole. The state comes first, since the rest follows from it."""
         metadata = {_KEY: json.dumps({"version": VERSION, **notes})}
         self._replace(STATE, _safetensors(state, metadata))
         self._replace(WEIGHTS, _safetensors(adapter, {"format": "pt"}))
+        if template is not None:
+            self._replace(TEMPLATE, [template.encode()])
         self._replace(
             CONFIG, [json.dumps(config, indent=2, sort_keys=True, default=sorted).encode()]
         )

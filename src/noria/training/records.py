@@ -25,6 +25,7 @@ class Record(NamedTuple):
     text: str = ""
     turns: tuple[dict[str, Any], ...] = ()
     is_pair: bool = False  # a prompt and its completion, which need no template
+    tools: list[dict[str, Any]] | None = None
 
 
 class Records:
@@ -79,16 +80,17 @@ def _record(row: Row) -> Record:
         return given
 
     def pair(prompt: str, completion: str) -> Record:
+        prompt = "\n\n".join(filter(None, (prompt, text("input", False), text("context", False))))
         turns = [("system", text("system", False)), ("user", prompt), ("assistant", completion)]
         return Record("", tuple({"role": r, "content": c} for r, c in turns if c), is_pair=True)
 
     if value("messages") is not None:
-        return _conversation(value("messages"))
+        return _conversation(value("messages"), text("system", False), value("tools"))
     if value("instruction") is not None:
-        prompt = "\n\n".join(filter(None, (text("instruction"), text("input", False))))
-        return pair(prompt, text("output"))
+        return pair(text("instruction"), text("output"))
     if isinstance(value("prompt"), list) and isinstance(value("completion"), list):
-        return _conversation(value("prompt") + value("completion"))
+        messages = value("prompt") + value("completion")
+        return _conversation(messages, text("system", False), value("tools"))
     if value("prompt") is not None or value("completion") is not None:
         return pair(text("prompt"), text("completion"))
     if value("text") is not None:
@@ -99,23 +101,51 @@ def _record(row: Row) -> Record:
     )
 
 
-def _conversation(messages: Any) -> Record:
-    if isinstance(messages, str):  # as in a cell of a table
-        with contextlib.suppress(ValueError, RecursionError):
-            messages = json.loads(messages)
-    if not isinstance(messages, list) or not all(isinstance(m, dict) for m in messages):
-        raise NoriaError("Its messages are not a list of objects.")
-    turns = [{key: v for key, v in message.items() if v is not None} for message in messages]
-    for number, turn in enumerate(turns, 1):
-        if turn.get("role") not in _ROLES or not isinstance(turn.setdefault("content", ""), str):
-            raise NoriaError(
-                f"Message {number} needs text as its content, and a role: {', '.join(_ROLES)}."
-            )
-    while turns and not (
-        turns[-1]["role"] == "assistant"
-        and (turns[-1]["content"].strip() or turns[-1].get("tool_calls"))
-    ):
+def is_learnt(turn: dict[str, Any]) -> bool:
+    says = turn["content"].strip() or turn.get("tool_calls")
+    return bool(turn["role"] == "assistant" and says and turn.get("weight") != 0)
+
+
+def _parsed(value: Any) -> Any:
+    """JSON may come as text, as in a cell of a table."""
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(value) if isinstance(value, str) else value
+    return value
+
+
+def _objects(value: Any, name: str) -> list[dict[str, Any]]:
+    if not isinstance(value := _parsed(value), list) or not all(isinstance(v, dict) for v in value):
+        raise NoriaError(f"Its {name} are not a list of objects.")
+    return value
+
+
+def _conversation(messages: Any, system: str, tools: Any) -> Record:
+    turns = [_turn(each, n) for n, each in enumerate(_objects(messages, "messages"), 1)]
+    while turns and not is_learnt(turns[-1]):
         turns.pop()
     if len(turns) < 2:
         raise NoriaError("Its messages have no reply by the assistant to learn.")
-    return Record(turns=tuple(turns))
+    if system and turns[0]["role"] != "system":
+        turns.insert(0, {"role": "system", "content": system})
+    return Record(turns=tuple(turns), tools=_objects(tools or [], "tools") or None)
+
+
+def _turn(message: dict[str, Any], number: int) -> dict[str, Any]:
+    """From OpenAI's form to the one that chat templates take."""
+    turn = {key: value for key, value in message.items() if value is not None}
+    if turn.get("role") == "developer":
+        turn["role"] = "system"
+    if isinstance(parts := turn.setdefault("content", ""), list) and all(
+        isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts
+    ):
+        turn["content"] = "".join(part["text"] for part in parts)
+    if turn.get("role") not in _ROLES or not isinstance(turn["content"], str):
+        raise NoriaError(
+            f"Message {number} needs text as its content, and a role: {', '.join(_ROLES)}."
+        )
+    if calls := _objects(turn.pop("tool_calls", []), "tool calls"):
+        turn["tool_calls"] = calls
+    for call in calls:
+        if isinstance(function := call.get("function"), dict) and "arguments" in function:
+            function["arguments"] = _parsed(function["arguments"])
+    return turn

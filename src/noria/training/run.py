@@ -19,7 +19,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from noria.adapters.files import find_base_and_adapter, peft_library
+from noria.adapters.apply import tensors_to_save
+from noria.adapters.files import Adapter, find_base_and_adapter
 from noria.errors import NoriaError
 from noria.modeling.loader import runtime_of
 from noria.modeling.options import Options
@@ -73,6 +74,7 @@ def train(
                 f"Noria never writes into a checkpoint. Give a folder outside {origin.name}."
             )
     identity = dataclasses.asdict(recipe) | {
+        "alpha": None if recipe.alpha == 2 * recipe.rank else recipe.alpha,
         "data_file": files[0].digest,
         "validation_file": files[1].digest if validation else None,
         "starting_adapter": adapter and adapter.fingerprint(),
@@ -86,7 +88,7 @@ def train(
         folder.agree(identity)
         examples = stack.enter_context(contextlib.closing(Examples()))
         numbers = _fill(examples, files, Encoder(model, recipe), recipe.seed)
-        run = _Run(wrapped, folder, identity, recipe, schedule, examples, *numbers)
+        run = _Run(wrapped, adapter, folder, identity, recipe, schedule, examples, *numbers)
         return run.finish(functools.partial(report, runtime_of(model)))
 
 
@@ -113,6 +115,7 @@ class _Run:
     def __init__(
         self,
         wrapped: Any,
+        start: Adapter | None,
         folder: Folder,
         identity: dict[str, Any],
         recipe: Recipe,
@@ -122,6 +125,7 @@ class _Run:
         held_out: np.ndarray,
     ) -> None:
         self._wrapped, self._folder, self._identity = wrapped, folder, identity
+        self._start, self._template = start, start.template if start else None
         self._seed, self._schedule, self._examples = recipe.seed, schedule, examples
         self._training, self._held_out = training, held_out
         self._size = min(recipe.batch_size, len(training))
@@ -218,11 +222,10 @@ class _Run:
     def _save(self) -> None:
         start, wrapped = time.monotonic(), self._wrapped
         notes = {"run": self._identity, "step": self._step, "pending_loss": self._pending}
-        adapter = peft_library().get_peft_model_state_dict(wrapped, save_embedding_layers=False)
+        adapter = tensors_to_save(wrapped, self._start)
         config = wrapped.peft_config["default"].to_dict() | {"inference_mode": True}
-        self._folder.save(
-            notes | {"history": self._history}, self._learner.tensors(), adapter, config
-        )
+        notes["history"] = self._history
+        self._folder.save(notes, self._learner.tensors(), adapter, config, self._template)
         wait = self._schedule.save_seconds
         wait = wait and max(wait, (time.monotonic() - start) / _SAVING_SHARE)
         self._saved_step, self._next_save = self._step, time.monotonic() + wait

@@ -7,12 +7,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from noria.adapters.apply import apply_adapter, explaining_peft, wrap
 from noria.adapters.files import Adapter, peft_library
-from noria.adapters.targets import find_targets, with_room_to_train
+from noria.adapters.targets import EXPERT_MATRIX, find_targets, with_room_to_train
 from noria.checkpoint.hub import Repository
 from noria.checkpoint.source import Source
+from noria.errors import NoriaError
 from noria.modeling.blueprint import draw_blueprint
 from noria.modeling.loader import load_model, runtime_of
 from noria.modeling.options import Options
@@ -25,6 +27,8 @@ def trainable(
 ) -> Iterator[Any]:
     """PEFT's model. Without an `adapter` to go on from, a new one is made by the recipe."""
     peft = peft_library()
+    if adapter:
+        _refuse_other_settings(adapter, recipe)
     targets = (
         {} if adapter else find_targets(draw_blueprint(source, options), recipe.target_modules)
     )
@@ -53,8 +57,31 @@ def trainable(
         config.base_model_name_or_path = (
             os.path.abspath(os.path.expanduser(source.name)) if is_local else source.name
         )
-        config.revision = options.revision
+        if not (adapter and adapter.names_the_base):
+            config.revision = options.revision
+        kind = type(model)
+        if not model.is_remote_code() and kind.__name__ != MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(
+            model.config.model_type
+        ):
+            # PEFT's Auto classes would build the causal class, whose modules have other paths.
+            config.task_type = None
+            config.auto_mapping = {
+                "base_model_class": kind.__name__,
+                "parent_library": kind.__module__,
+            }
         yield wrapped
+
+
+def _refuse_other_settings(adapter: Adapter, recipe: Recipe) -> None:
+    keys = {"rank": "r", "alpha": "lora_alpha", "dropout": "lora_dropout"}
+    for name, key in (keys | {"target_modules": "target_modules"}).items():
+        own = adapter.settings.get(key)
+        own = tuple(sorted(own)) if isinstance(own, list) else own
+        if getattr(recipe, name) not in (getattr(Recipe, name), own):
+            raise NoriaError(
+                f"{adapter.source.name} has its own settings, which go on applying. Leave out "
+                f"--{name.replace('_', '-')}."
+            )
 
 
 def _shortest(targets: list[str], modules: list[str]) -> list[str]:
@@ -66,7 +93,7 @@ def _shortest(targets: list[str], modules: list[str]) -> list[str]:
 
     def ending(path: str) -> str:
         parts = path.split(".")
-        least = 2 if has_experts and re.fullmatch(r"(gate|up|down)_proj|w\d", parts[-1]) else 1
+        least = 2 if has_experts and re.fullmatch(EXPERT_MATRIX, parts[-1]) else 1
         endings = (".".join(parts[-count:]) for count in range(least, len(parts)))
         return next((each for each in endings if each not in taken), path)
 
