@@ -69,9 +69,9 @@ def apply_adapter(model: PreTrainedModel, adapter: Adapter, is_trainable: bool =
         config.inference_mode, config.init_lora_weights = not is_trainable, True
         if not is_bare:  # for the file's tensors, until PEFT has copied them
             runtime_of(model).make_room_for(reading, adapter.nbytes)
-        keys = _new_keys(model, adapter)
-        _follow_moves(config, keys)
-        state = {keys[key]: _read(adapter, stored) for key, stored in adapter.tensors.items()}
+        moved = _new_keys(model, adapter)
+        _follow_moves(config, moved)
+        state = {moved[key]: _read(adapter, stored) for key, stored in adapter.tensors.items()}
         with torch.random.fork_rng(devices=[]):
             wrapped = wrap(model, config, low_cpu_mem_usage=is_bare)
         _share_with_tied(wrapped, state)

@@ -11,9 +11,10 @@ from noria.modeling.attention import source_of
 
 # The types whose logits depend on which tokens or rows share a call. The sweep in benchmarks/ finds
 # them. Each row runs alone, and just as `generate` would run it.
-ALONE = frozenset(
-    {"cpmant", "doge", "kosmos-2.5", "moshi", "paligemma", "prophetnet", "xlm", "xlnet"}
-)
+ALONE = frozenset({
+    "cpmant", "doge", "kosmos-2.5", "moshi", "paligemma", "prophetnet", "qwen2_5_omni_thinker",
+    "qwen3_omni_moe_thinker", "unlimited_ocr", "xlm", "xlnet",
+})  # fmt: skip
 
 
 def has_standard_cache(model: PreTrainedModel) -> bool:

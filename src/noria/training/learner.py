@@ -45,6 +45,7 @@ class Learner:
         tensors: dict[str, Tensor] = {}
         for name, master in self._masters.items():
             state = self._optimiser.state[master]
+            assert master.grad is not None
             own = master.detach(), master.grad, state["exp_avg"], state["exp_avg_sq"]
             kinds = "weight", "gradient", "moment1", "moment2"
             tensors |= {f"{kind}/{name}": tensor for kind, tensor in zip(kinds, own, strict=True)}
