@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 DEMO := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test lint bench install
+.PHONY: demo test test-all lint bench install
 
 # The budget is 64 MiB above the least, which depends on the build of torch. So most of it streams.
 demo: install
@@ -15,8 +15,13 @@ demo: install
 	$(BIN)/noria run $(DEMO) "Why is the sky blue?" --memory $$memory --max-tokens 200
 
 # Two processes share the cores, so torch's idle threads must not spin.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
+
 test: install
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
+	$(PYTEST) -m "not slow"
+
+test-all: install
+	$(PYTEST)
 
 lint: install
 	$(BIN)/ruff check .

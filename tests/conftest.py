@@ -2,6 +2,7 @@ import os
 import shutil
 
 import pytest
+import torch
 from hypothesis import settings
 
 from tests.checkpoints import in_memory, streamed, write_checkpoint, write_tokenizer
@@ -9,12 +10,20 @@ from tests.checkpoints import in_memory, streamed, write_checkpoint, write_token
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 os.environ["NORIA_DEVICE"] = "cpu"
+THREADS = torch.get_num_threads()
 
 
 @pytest.fixture(autouse=True)
 def only_gpu_tests_use_a_gpu(request, monkeypatch):
     if request.node.get_closest_marker("gpu"):
         monkeypatch.delenv("NORIA_DEVICE")
+
+
+@pytest.fixture(autouse=True)
+def one_thread_but_for_kernels(request):
+    """On tiny models a second thread only costs time. Commands still run with them all."""
+    is_of_kernels = request.path.parent.name in ("kernels", "encodings")
+    torch.set_num_threads(THREADS if is_of_kernels or request.path.stem == "test_output" else 1)
 
 
 @pytest.fixture(scope="session")

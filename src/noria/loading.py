@@ -12,6 +12,7 @@ from noria.adapters.targets import find_targets, with_room_to_train
 from noria.drafts import Name, load_with_draft
 from noria.errors import NoriaError
 from noria.modeling.blueprint import draw_blueprint
+from noria.modeling.devices import check_device
 from noria.modeling.loader import runtime_of
 from noria.modeling.options import Options
 from noria.modeling.planner import plan_model
@@ -25,6 +26,7 @@ def load_all(
     adapter_name: Name | None,
     report: Callable[[float, float], None] = lambda done, total: None,
 ) -> PreTrainedModel:
+    check_device(options)
     source, adapter = find_base_and_adapter(name, adapter_name, options)
     if adapter is None:
         return load_with_draft(source, options, draft, report)

@@ -166,7 +166,7 @@ def test_compressing_holds_one_shard_at_a_time_and_caches_none(hub, tmp_path):
     held = []
 
     def count_shards(*_):
-        ours = tmp_path / "small" / ".noria-partial", tmp_path / "cache"
+        ours = tmp_path / "small" / ".noria-partial" / "download", tmp_path / "cache"
         held.append(sum(len(list(folder.rglob("model-*.safetensors"))) for folder in ours))
 
     result = compress(REPO, tmp_path / "small", "lossless", Options(), count_shards)

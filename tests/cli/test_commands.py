@@ -13,6 +13,7 @@ import torch
 from transformers import AutoTokenizer
 
 from tests.checkpoints import write_checkpoint, write_tokenizer
+from tests.marks import slow
 
 COMMAND = [sys.executable, "-m", "noria"]
 SLOW_DISK = """
@@ -109,7 +110,9 @@ def test_a_seed_gives_transformers_own_sample(llama, reference):
     assert json.loads(out)["token_ids"] == expected[0, 1:].tolist()
 
 
-@pytest.mark.parametrize(("spare_mib", "tokens"), [(0, 20), (60, 20), (90, 2000), (250, 2000)])
+@pytest.mark.parametrize(
+    ("spare_mib", "tokens"), [(0, 20), (90, 2000), slow(60, 20), slow(250, 2000)]
+)
 def test_the_whole_process_stays_within_memory(medium, least, spare_mib, tokens):
     memory = least + spare_mib * 2**20
     out, _ = noria(
@@ -257,4 +260,6 @@ def test_perplexity(llama, reference, tmp_path):
     (tmp_path / "text").write_text("A short text.\n", encoding="utf-16")
     ids = AutoTokenizer.from_pretrained(llama)("A short text.\n", return_tensors="pt").input_ids
     result = json.loads(noria("perplexity", llama, tmp_path / "text", "--json")[0])
-    assert result["perplexity"] == pytest.approx(reference(ids, labels=ids).loss.exp(), rel=1e-4)
+    assert result["perplexity"] == pytest.approx(
+        reference(ids, labels=ids).loss.exp().item(), rel=1e-4
+    )

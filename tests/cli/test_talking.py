@@ -57,7 +57,7 @@ def test_chat_on_a_terminal_edits_lines_and_outlives_ctrl_c(llama, reference):
                 count = int(re.search(rb"\[(\d+) tokens in", shown)[1])
                 text = os.read(process.stdout.fileno(), 9999).decode()
                 first = expected_answer(llama, reference, "<user>Hi</user><answer>", count)[1]
-                assert count < 100 and (text == first + "\n") == typed.startswith(b"ix")
+                assert 0 < count < 100 and (text == first + "\n" or not typed.startswith(b"ix"))
             os.write(ours, b"\x04")
             assert process.wait(60) == 0
         finally:

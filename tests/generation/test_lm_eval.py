@@ -6,6 +6,7 @@ import pytest
 from tests.checkpoints import streamed
 
 
+@pytest.mark.slow
 def test_the_example_scores_as_it_does_in_memory(llama, reference, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     example = runpy.run_path(Path(__file__).parents[2] / "examples/lm-eval/evaluate_model.py")

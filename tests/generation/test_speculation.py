@@ -25,6 +25,7 @@ from tests.checkpoints import (
 )
 from tests.generation.test_engine import HYBRID, results_of
 from tests.guesses import oracle, slow_disk
+from tests.marks import slow
 
 FAMILIES = [("llama", {}), ("mistral", {"sliding_window": 5}), ("qwen3_5_text", HYBRID)]
 PROMPT = token_ids()
@@ -78,7 +79,7 @@ def test_a_stop_among_guesses_hands_back_a_true_cache(tmp_path, family, settings
         torch.testing.assert_close(logits, wanted, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize(("family", "settings"), FAMILIES)
+@pytest.mark.parametrize(("family", "settings"), [FAMILIES[0], *(slow(*f) for f in FAMILIES[1:])])
 def test_a_draft_model_saves_passes_and_changes_no_token(tmp_path, family, settings):
     large = write_checkpoint(tmp_path / "large", family, **settings)
     model = noria.load(large, draft=write_relative(tmp_path / "small", family, **settings))

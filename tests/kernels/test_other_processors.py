@@ -66,6 +66,7 @@ def test_neon_under_qemu(tmp_path, cases):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="x86 only")
+@pytest.mark.slow
 def test_an_older_x86_is_given_only_what_it_has(tmp_path, cases):
     program = build("gcc", tmp_path / "check", "-O2", "-static")
     assert variants_passed(tool("qemu-x86_64"), "-cpu", "Nehalem", program, cases) == []

@@ -4,6 +4,7 @@ import pytest
 
 from noria.modeling.runtime import Runtime
 from tests.architectures import WITH_IMAGE, Outcome, Result, check
+from tests.marks import slow
 
 FAMILIES = {
     "Llama": "llama llama4 llama4_text",
@@ -19,14 +20,20 @@ FAMILIES = {
     "Granite": "granite granitemoe granitemoehybrid",
     "Kimi": "kimi_k25 kimi_linear",
 }
+# One for each kind of attention, cache and mixture.
+DISTINCT = "llama llama4_text qwen2_moe qwen3_5 deepseek_v3 gemma2 gpt_oss granitemoehybrid"
 
 
-@pytest.mark.parametrize("model_type", " ".join(FAMILIES.values()).split())
+def cases(types, usual):
+    return [name if name in usual else slow(name) for name in types]
+
+
+@pytest.mark.parametrize("model_type", cases(" ".join(FAMILIES.values()).split(), DISTINCT.split()))
 def test_a_main_family_is_equal(model_type, tmp_path):
     assert check(model_type, tmp_path) == Result(Outcome.EQUAL)
 
 
-@pytest.mark.parametrize("model_type", WITH_IMAGE)
+@pytest.mark.parametrize("model_type", cases(WITH_IMAGE, ("gemma3", "qwen3_vl")))
 def test_a_prompt_with_an_image_is_equal(model_type, tmp_path):
     assert check(model_type, tmp_path, with_image=True) == Result(Outcome.EQUAL)
 

@@ -11,6 +11,7 @@ import torch
 import noria
 from noria import NoriaError
 from tests.checkpoints import assert_same_logits, in_memory, token_ids, write_checkpoint
+from tests.marks import slow
 
 MIB = 2**20
 WIDE = {
@@ -49,7 +50,8 @@ for call in calls:
             run(memory, *call)
             break
         except noria.NoriaError as error:
-            memory = error.needed_bytes
+            assert "budget" in str(error)
+            memory = getattr(error, "needed_bytes", memory * 3 // 2)  # beams cannot be spilled
     print(json.dumps([call, system.peak_memory() - before, memory]))
 """
 
@@ -128,9 +130,9 @@ def test_a_refusal_names_a_budget_that_works(medium):
 @pytest.mark.parametrize(
     ("family", "dtype", "settings"),
     [
-        ("llama", torch.bfloat16, {"vocab_size": 16_000}),
+        slow("llama", torch.bfloat16, {"vocab_size": 16_000}),
         ("gpt2", torch.float32, {}),
-        ("gemma2", torch.bfloat16, {"head_dim": 64, "sliding_window": 64}),
+        slow("gemma2", torch.bfloat16, {"head_dim": 64, "sliding_window": 64}),
     ],
 )
 def test_what_a_model_adds_stays_within_its_budget(tmp_path, family, dtype, settings):

@@ -18,6 +18,7 @@ from noria.modeling.cache import cache_bytes
 from noria.modeling.spill import spill_of
 from tests.architectures import always_long
 from tests.checkpoints import in_memory, memory_for, streamed, token_ids, write_checkpoint
+from tests.marks import slow
 from tests.simulated import on_device
 
 LONG = {"max_position_embeddings": 9999, "intermediate_size": 64, "num_hidden_layers": 4}
@@ -57,7 +58,7 @@ def assert_generates_alike(model, reference, ids, **inputs):
     return ours.cache, theirs.cache
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*list(FAMILIES)[:2], *map(slow, list(FAMILIES)[2:])])
 def test_a_cache_that_does_not_fit(tmp_path, family):
     """`python -m benchmarks spill` does the same with four times the budget."""
     write_checkpoint(tmp_path, family, **FAMILIES[family])
@@ -81,6 +82,7 @@ print(system.peak_memory() - before)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="resets the peak through /proc")
+@pytest.mark.slow
 def test_four_times_the_budget_stays_within_it(tmp_path):
     write_checkpoint(tmp_path, **WIDE_KV | {"num_hidden_layers": 12})
     memory = 24 * 2**20

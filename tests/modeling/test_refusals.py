@@ -96,7 +96,7 @@ def test_a_broken_tokenizer(copy, no_reads):
     [
         {"device": "cuda:99"}, {"device": "abacus"}, {"dtype": "int8"}, {"dtype": torch.float64},
         {"memory": "much"}, {"memory": 1000}, {"revision": "v2"}, {"draft": 3},
-        {"adapter": "a"}, {"device_memory": "plenty"},
+        {"adapter": "/no/such"}, {"device_memory": "plenty"},
     ],
 )  # fmt: skip
 def test_a_bad_argument_is_named(llama, no_reads, arguments):

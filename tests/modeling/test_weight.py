@@ -158,7 +158,7 @@ def test_harmless_calls_read_nothing(model, reference):
 
 
 def test_the_advised_way_to_change_a_weight_works(model, reference):
-    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone(), requires_grad=False)
     model.lm_head.weight.data.mul_(2)
     torch.testing.assert_close(model(token_ids()).logits, 2 * reference(token_ids()).logits)
 

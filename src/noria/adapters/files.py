@@ -82,15 +82,20 @@ def open_adapter(source: Source) -> Adapter:
     return adapter
 
 
+def _find(adapter: str | os.PathLike[str], options: Options) -> Source:
+    try:
+        return find_source(adapter, None, options.token)
+    except NoriaError as error:
+        raise NoriaError(f"The adapter cannot be found. {error}") from None
+
+
 def find_base_and_adapter(
     name: str | os.PathLike[str], adapter: str | os.PathLike[str] | None, options: Options
 ) -> tuple[Source, Adapter | None]:
     """`name` may itself be an adapter, which then names its base."""
     source = find_source(name, options.revision, options.token)
     if source.size(CONFIG) is None or source.gguf:
-        return source, None if adapter is None else open_adapter(
-            find_source(adapter, None, options.token)
-        )
+        return source, None if adapter is None else open_adapter(_find(adapter, options))
     if adapter is not None:
         raise NoriaError(f"{source.name} is an adapter already. Give its base as the model.")
     own = replace(open_adapter(source), names_the_base=True)

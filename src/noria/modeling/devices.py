@@ -23,10 +23,7 @@ def open_device(options: Options) -> Accelerator | None:
                 name = options.name("device_memory")
                 warnings.warn(f"{name} has no effect, since the device is the CPU.", stacklevel=2)
             return None
-        if problem := _absence(device):
-            raise NoriaError(
-                f"Cannot compute on {device}: {problem}. Set the device to cpu or auto."
-            )
+        check_device(options)
         driver = system.process_memory() + CARDS[device.type].host_bytes
         if may_use_cpu(options) and options.whole_process and options.total_memory() < driver:
             use_cpu_instead(f"--memory has no room for the driver of {device}")
@@ -37,6 +34,14 @@ def open_device(options: Options) -> Accelerator | None:
             raise NoriaError(f"Cannot use the GPU: {first_line(error)}.") from error
         use_cpu_instead(first_line(error))
         return None
+
+
+def check_device(options: Options) -> None:
+    """Refuses one that is named and is not here, without starting any."""
+    if isinstance(options.device, Accelerator) or _name(options) == "auto":
+        return
+    if (device := _choose(options)).type != "cpu" and (problem := _absence(device)):
+        raise NoriaError(f"Cannot compute on {device}: {problem}. Set the device to cpu or auto.")
 
 
 def may_use_cpu(options: Options) -> bool:

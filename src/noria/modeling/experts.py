@@ -143,7 +143,8 @@ class _SharedExpert:
     def start(self, x: torch.Tensor) -> None:
         module: Any = self._module()
         is_safe = self._follows and not module._forward_pre_hooks  # one might write to the input
-        is_safe = is_safe and not torch.is_grad_enabled()  # backward may compute it all again
+        if is_safe and torch.is_grad_enabled():  # backward may compute it all again
+            is_safe = not any(tensor.requires_grad for tensor in (x, *module.parameters()))
         self._output, self._input = self._forward(x) if is_safe else None, x
 
     def start_after_router(self, _: torch.nn.Module, inputs: Any, __: Any) -> None:

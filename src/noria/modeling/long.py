@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -230,6 +231,12 @@ class LongCall:
 
     def _refusal(self, may_spill: bool) -> BudgetError:
         runtime, least = self._runtime, min(self._shape.tokens, SHORT_PROMPT)
-        ways = [self._needs(least, spills) for spills in (False, may_spill)]
-        needs = min(*ways, runtime.needs(self._shape, self._cache))
-        return runtime.budget.refusal(needs, runtime.describe(self._shape, self._cache))
+        named = 0
+        while True:  # a larger budget attends in larger blocks, which need more in turn
+            ways = [self._needs(least, spills) for spills in (False, may_spill)]
+            needs = min(*ways, runtime.needs(self._shape, self._cache))
+            error = runtime.budget.refusal(needs, runtime.describe(self._shape, self._cache))
+            if error.needed_bytes <= named or self._spill or runtime.stage:
+                return error
+            named = error.needed_bytes
+            self._blocking = blocking(replace(runtime.budget, total=named), self._shape.batch)

@@ -26,7 +26,7 @@ _COPYABLE = contextvars.ContextVar("copyable", default=False)
 
 HOW_TO_CHANGE = (
     "Streamed weights are read-only. To change one, replace it with a copy: "
-    "module.weight = torch.nn.Parameter(module.weight.clone()). "
+    "module.weight = torch.nn.Parameter(module.weight.clone(), requires_grad=False). "
     "To compute in another dtype or on another device, pass dtype= or device= to noria.load."
 )
 
