@@ -128,21 +128,22 @@ def test_a_refusal_names_a_budget_that_works(medium):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="resets the peak through /proc")
 @pytest.mark.parametrize(
-    ("family", "dtype", "settings"),
+    ("family", "dtype", "settings", "count"),
     [
-        slow("llama", torch.bfloat16, {"vocab_size": 16_000}),
-        ("gpt2", torch.float32, {}),
-        slow("gemma2", torch.bfloat16, {"head_dim": 64, "sliding_window": 64}),
+        ("llama", torch.bfloat16, {"vocab_size": 16_000}, 2),
+        slow("llama", torch.bfloat16, {"vocab_size": 16_000}, 4),
+        slow("gpt2", torch.float32, {}, 4),
+        slow("gemma2", torch.bfloat16, {"head_dim": 64, "sliding_window": 64}, 4),
     ],
 )
-def test_what_a_model_adds_stays_within_its_budget(tmp_path, family, dtype, settings):
+def test_what_a_model_adds_stays_within_its_budget(tmp_path, family, dtype, settings, count):
     write_checkpoint(tmp_path, family, dtype, num_hidden_layers=6, **WIDE, **settings)
     calls = [
         [1, 8, {"do_sample": True, "top_p": 0.9}],
+        [2, 400, "loss"],
         [1, 1500, {}],
         [6, 200, {"num_beams": 2}],
-        [2, 400, "loss"],
-    ]
+    ][:count]
     output = subprocess.check_output([sys.executable, "-c", PEAK, tmp_path, json.dumps(calls)])
     print(output.decode())
     results = [json.loads(line) for line in output.splitlines()]
