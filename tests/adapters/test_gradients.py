@@ -152,6 +152,7 @@ print(system.peak_memory() - before, memory)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="resets the peak through /proc")
+@pytest.mark.slow
 def test_the_least_budget_holds_a_step(tmp_path):
     size = {"hidden_size": 256, "intermediate_size": 1024, "vocab_size": 32000}
     write_checkpoint(tmp_path, num_hidden_layers=8, max_position_embeddings=512, **size)

@@ -126,12 +126,14 @@ def test_the_whole_process_stays_within_memory(medium, least, spare_mib, tokens)
     )
 
 
+@pytest.mark.slow
 def test_the_budget_that_a_refusal_names_works(llama):
     _, err = noria("run", llama, "Hi", "--memory", "100MiB", code=1)
     least = re.fullmatch(r"error: .*least that would do is --memory (\d+MiB).*\n", err)[1]
     assert noria("run", llama, "Hi", "--memory", least, "--max-tokens", 3)[0]
 
 
+@pytest.mark.slow
 def test_a_trace_shows_reads_and_compute_on_their_own_tracks(medium, least, tmp_path):
     path = tmp_path / "trace.json"
     out, _ = noria(
@@ -167,6 +169,7 @@ def test_plan_shows_its_figures_and_a_chart(medium, least):
     assert 0.76 <= speeds[0] <= 0.9  # all 130 MB, less the few that the least budget may hold
 
 
+@pytest.mark.slow
 def test_bench_names_the_limit(medium, least):
     assert "Compute is the limit" in noria("bench", medium)[0]
     arguments = (
@@ -215,6 +218,7 @@ def test_a_trace_never_overwrites_another_kind_of_file(copy):
 
 @posix
 @pytest.mark.parametrize("terminal", [False, True])
+@pytest.mark.slow
 def test_a_slow_pass_shows_the_time_left_and_ctrl_c_ends_it(medium, least, terminal):
     ours, theirs = os.openpty() if terminal else os.pipe()
     command = [sys.executable, "-c", SLOW_DISK, "run", medium, "Hi", "--memory", str(least)]

@@ -94,6 +94,7 @@ def test_a_port_that_is_taken(llama):
     assert re.fullmatch(r"error: Cannot listen .* in use\. .*--port\.\n", err)
 
 
+@pytest.mark.slow
 def test_the_whole_process_keeps_the_least_budget_with_a_draft(tmp_path):
     size = {"hidden_size": 512, "intermediate_size": 2048, "max_position_embeddings": 2048}
     large = write_tokenizer(write_checkpoint(tmp_path / "large", num_hidden_layers=8, **size))

@@ -140,6 +140,7 @@ actions = st.one_of(
 
 @settings(max_examples=25)
 @given(st.lists(actions, max_size=8), st.sampled_from(SHARES), st.sampled_from([0.7, 1.2]))
+@pytest.mark.slow
 def test_any_order_of_use_and_any_interruption_leaves_it_right(llama, reference, steps, host, card):
     model = on_device(llama, host, card)
     names = [name for name, p in reference.named_parameters() if p.ndim == 2][1:]

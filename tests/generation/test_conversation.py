@@ -97,6 +97,7 @@ def test_a_running_row_shares_its_prompt(llama, reference):
 
 
 @pytest.mark.parametrize("remembers", [False, True])
+@pytest.mark.slow
 def test_answers_that_outgrow_their_room_wait_and_go_on(tmp_path, monkeypatch, remembers):
     monkeypatch.setattr(packing, "_STRIDE", 20)
     write_checkpoint(tmp_path, **WIDE_KV)

@@ -46,6 +46,7 @@ def test_an_exception_in_mid_pass(model, reference, error):
         pool.submit(assert_same_logits, model, reference).result(60)
 
 
+@pytest.mark.slow
 def test_ctrl_c_wherever_the_pipeline_stands(llama):
     """Interrupts on entering or leaving a call in our code, which is where Python checks for it."""
     model, package = streamed(llama, 0.6), os.path.dirname(noria.__file__)
@@ -109,6 +110,7 @@ def test_dropping_the_model_frees_it_without_waiting_for_a_collection(llama):
     assert held() == before
 
 
+@pytest.mark.slow
 def test_a_hundred_loads_leak_nothing(llama):
     memory = memory_for(llama, 0.8)
 

@@ -90,6 +90,7 @@ def test_four_times_the_budget_stays_within_it(tmp_path):
     assert json.loads(subprocess.check_output(command)) <= memory
 
 
+@pytest.mark.slow
 def test_every_logit_of_padded_rows(llama, reference):
     model, ids = streamed(llama, 1.2), token_ids(200, batch=2)
     mask = torch.ones_like(ids)
@@ -103,6 +104,7 @@ def test_every_logit_of_padded_rows(llama, reference):
         assert out.cache is None
 
 
+@pytest.mark.slow
 def test_a_cache_moves_out_as_an_answer_grows(tmp_path):
     write_checkpoint(tmp_path, **WIDE_KV)
     model, ids = streamed(tmp_path, 0.1), token_ids(100)

@@ -131,6 +131,7 @@ def test_a_hybrid_model_is_served_in_waves(tmp_path):
         assert list(pool.map(ask, prompts)) == [expected(client, reference, p, 9) for p in prompts]
 
 
+@pytest.mark.slow
 def test_a_thousand_calls_of_every_kind(with_tools, reference, caplog):
     fields = [
         "messages", "max_tokens", "temperature", "top_p", "seed", "stop", "n", "stream", "tools",

@@ -284,6 +284,7 @@ def test_a_killed_run_ends_with_the_same_adapter(base, data, tmp_path):
     whole = train(base, data, tmp_path / "whole", Options(), RECIPE, schedule)
     arguments = ["train", base, data, "-o", tmp_path / "out", "--steps", 10, "--rank", 4]
     arguments += ["--dropout", 0.1, "--batch-size", 3, "--learning-rate", 3e-3, "--save-every", 0]
+    arguments += ["--threads", torch.get_num_threads()]  # they decide the order of sums
     for files in (8, 16):  # between two files of a save, and before the first of one
         done = subprocess.run([sys.executable, "-c", KILLED, *map(str, [files, *arguments])])
         assert done.returncode == -signal.SIGKILL
