@@ -10,6 +10,7 @@ import subprocess
 import sys
 
 import openai
+import pytest
 
 from tests.checkpoints import write_checkpoint, write_tokenizer
 from tests.cli.test_commands import expected_answer, noria, posix
