@@ -14,6 +14,9 @@ typedef __m256 vec;
 #define v_fma _mm256_fmadd_ps
 #define v_load(p) _mm256_loadu_ps((const float *)(p))
 #define v_store(p, v) _mm256_storeu_ps((float *)(p), v)
+#define ZIP(a, b, halves) _mm256_permute2f128_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b), halves)
+#define v_zip_low(a, b) ZIP(a, b, 0x20)
+#define v_zip_high(a, b) ZIP(a, b, 0x31)
 #define HALVES(p) _mm_loadu_si128((const __m128i *)(p))
 #define v_load_bf16(p) _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(HALVES(p)), 16))
 #define v_load_f16(p) _mm256_cvtph_ps(HALVES(p))

@@ -8,6 +8,20 @@ INLINE int64_t panel_width(const Product *p, int64_t first) {
     return MIN(PANEL, ROUND_UP(p->tokens - first, LANES));
 }
 
+/* Transposes a square of LANES floats a side. */
+TARGET static void transpose(float *target, int64_t target_stride, const float *source, int64_t stride) {
+    vec rows[LANES], zipped[LANES];
+    UNROLL for (int i = 0; i < LANES; i++) rows[i] = v_load(source + i * stride);
+    UNROLL for (int reach = 1; reach < LANES; reach *= 2) {
+        UNROLL for (int i = 0; i < LANES / 2; i++) {
+            zipped[2 * i] = v_zip_low(rows[i], rows[i + LANES / 2]);
+            zipped[2 * i + 1] = v_zip_high(rows[i], rows[i + LANES / 2]);
+        }
+        UNROLL for (int i = 0; i < LANES; i++) rows[i] = zipped[i];
+    }
+    UNROLL for (int i = 0; i < LANES; i++) v_store(target + i * target_stride, rows[i]);
+}
+
 /* Lays x out as panels of [depth][panel_width]. */
 TARGET static void pack_x(int64_t begin, int64_t end, void *context) {
     Job *job = context;
@@ -24,10 +38,12 @@ TARGET static void pack_x(int64_t begin, int64_t end, void *context) {
                 else
                     memset(rows[t], 0, sizeof rows[t]);
             }
-            for (int64_t i = 0; i < count; i++)
+            int64_t i = 0;
+            for (; i + LANES <= count; i += LANES)
                 for (int64_t t = 0; t < width; t += LANES)
-                    UNROLL for (int lane = 0; lane < LANES; lane++)
-                        target[i * width + t + lane] = rows[t + lane][i];
+                    transpose(target + i * width + t, width, &rows[t][i], 64);
+            for (; i < count; i++)
+                for (int64_t t = 0; t < width; t++) target[i * width + t] = rows[t][i];
         }
     }
     (void)begin, (void)end;
@@ -56,6 +72,8 @@ TARGET INLINE void multiply_panel(const float *x, const float *w, int64_t count,
         for (int64_t end = MIN(count, k + 32); k < end; k++, x += vectors * LANES, w += depth_stride) {
             vec tokens[PANEL_VECTORS];
             if (vectors == PANEL_VECTORS) PREFETCH(x_next + k * (PANEL / 4));
+            UNROLL for (int at = 0; at < vectors * LANES; at += LINE / 4) /* a panel outgrows L1 */
+                PREFETCH_SOON(x + 8 * vectors * LANES + at);
             UNROLL for (int v = 0; v < vectors; v++) tokens[v] = v_load(x + v * LANES);
             UNROLL for (int o = 0; o < PANEL_OUTPUTS; o++) {
                 vec weight = v_splat(w[o * output_stride]);
@@ -127,6 +145,27 @@ TARGET static void multiply_encoded(const Job *job, const Block *b, const Piece 
     multiply_block(job, b, p->summed ? piece->first_row + k : k, count, next);
 }
 
+/* Turns the sums token-major, and stores them or adds them to the result. */
+TARGET static void finish_block(const Product *p, const Block *b) {
+    const int64_t stride = ROUND_UP(b->tokens, LANES);
+    const int64_t size = p->summed ? 4 : ITEM_BYTES(p->out_type), row = p->summed ? p->cols : p->rows;
+    for (int64_t first = 0; first < b->tokens; first += LANES) {
+        float sums[LANES][BLOCK_OUTPUTS];
+        for (int64_t o = 0; o < b->outputs; o += LANES)
+            transpose(&sums[0][o], BLOCK_OUTPUTS, b->sums + o * stride + first, stride);
+        for (int64_t t = 0; t < MIN(LANES, b->tokens - first); t++) {
+            const int64_t token = b->first_token + first + t;
+            char *out = p->out + (token * row + b->first_output) * size;
+            if (first + t + LANES < b->tokens) /* rows are too far apart for the CPU to foresee */
+                for (int64_t at = 0; at < b->outputs * size; at += LINE) PREFETCH(out + LANES * row * size + at);
+            if (p->summed)
+                for (int64_t o = 0; o < b->outputs; o++) ((float *)out)[o] += sums[t][o];
+            else
+                emit(p, token, b->first_output, sums[t], b->outputs);
+        }
+    }
+}
+
 TARGET static void multiply_piece(const Job *job, const Block *b, Piece piece, Piece following) {
     const Product *p = job->product;
     const int type = OPERAND(p->weight_type);
@@ -155,16 +194,7 @@ TARGET static void multiply_piece(const Job *job, const Block *b, Piece piece, P
         }
     }
 
-    for (int64_t t = 0; t < b->tokens; t++) {
-        float sums[BLOCK_OUTPUTS] = {0};
-        for (int64_t o = 0; o < b->outputs; o++) sums[o] = b->sums[o * stride + t];
-        if (p->summed) {
-            float *out = (float *)p->out + (b->first_token + t) * p->cols + b->first_output;
-            for (int64_t o = 0; o < b->outputs; o++) out[o] += sums[o];
-        } else {
-            emit(p, b->first_token + t, b->first_output, sums, b->outputs);
-        }
-    }
+    finish_block(p, b);
 }
 
 TARGET static void blocked(int64_t begin, int64_t end, void *context) {

@@ -13,6 +13,8 @@ typedef float32x4_t vec;
 #define v_add vaddq_f32
 #define v_sum vaddvq_f32
 #define v_fma(a, b, sum) vfmaq_f32(sum, a, b)
+#define v_zip_low vzip1q_f32
+#define v_zip_high vzip2q_f32
 /* Loads and stores go by bytes, because a tile may start at any address. */
 #define v_load(p) vreinterpretq_f32_u8(vld1q_u8((const uint8_t *)(p)))
 #define v_store(p, v) vst1q_u8((uint8_t *)(p), vreinterpretq_u8_f32(v))
