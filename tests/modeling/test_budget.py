@@ -50,8 +50,8 @@ for call in calls:
             run(memory, *call)
             break
         except noria.NoriaError as error:
-            assert "budget" in str(error)
-            memory = getattr(error, "needed_bytes", memory * 3 // 2)  # beams cannot be spilled
+            assert error.needed_bytes > memory
+            memory = error.needed_bytes
     print(json.dumps([call, system.peak_memory() - before, memory]))
 """
 

@@ -1,6 +1,7 @@
 """A call that does not fit the budget as it stands: taken in parts, with its KV cache spilled."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -217,6 +218,8 @@ class LongCall:
         near = largest(1, blocks, lambda n: budget.fits(self._needs(step, True, n * size) + ring))
         host = min(blocks - near, budget.host_spare * 3 // 4 // (size * per_token))
         spill.near_tokens, spill.host_tokens = near * size, host * size
+        ample = self._needs(min(shape.tokens, _AMPLE_CHUNK), False) + ring_room(budget, 2**62)
+        spill.refusal = functools.partial(budget.refusal, ample)
         spill.host_bytes = spill.host_tokens * per_token
         if (far := shape.context - spill.near_tokens - spill.host_tokens) > 0 and step > 1:
             spill.open_file().require(far * per_token * (not budget.model.windowed))

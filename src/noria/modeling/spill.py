@@ -1,7 +1,7 @@
 """A KV cache in blocks, of which the oldest move from the device to RAM and on to the disk."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache, cache_utils
 
-from noria.errors import NoriaError
+from noria.errors import BudgetError
 from noria.modeling.blockwise import Block, attend_in_blocks, in_blocks
 from noria.modeling.history import Handle, Scoring
 from noria.planning.context import Blocking
@@ -45,6 +45,8 @@ class _Stored:
 class Spill:
     """What a cache's layers share: how many of their newest tokens stay where, and the file."""
 
+    refusal: Callable[[str], BudgetError]  # names a budget that would have kept the cache whole
+
     def __init__(self, blocking: Blocking) -> None:
         self.blocking, self.near_tokens, self.host_tokens = blocking, 0, 0
         self.host_bytes = 0  # what those in RAM beside a device take
@@ -79,18 +81,18 @@ class History:
     """One layer's keys and values. Only the last block may be short, and it is always near."""
 
     def __init__(self, spill: Spill, length: int, window: int | None) -> None:
-        self.length, self._spill, self._window = length, spill, window
+        self.length, self.spill, self._window = length, spill, window
         self._blocks: list[_Stored] = []
 
     def update(self, keys: Tensor, values: Tensor) -> Handle:
         while self._window and self._blocks and self._blocks[0].stop <= self.length - self._window:
             if isinstance(gone := self._blocks.pop(0).tensors, Record):
-                self._spill.open_file().release(gone)
+                self.spill.open_file().release(gone)
         before, first = list(self._blocks), self.length
         self.append(keys, values)
 
         def attend(query: Tensor, scoring: Scoring) -> Tensor:
-            blocking = self._spill.blocking
+            blocking = self.spill.blocking
 
             def blocks() -> Iterator[Block]:
                 yield from self._read(before, query.device)
@@ -102,7 +104,7 @@ class History:
         return Handle(attend)
 
     def append(self, keys: Tensor, values: Tensor) -> None:
-        size, done, end = self._spill.blocking.tokens, 0, self.length + keys.shape[2]
+        size, done, end = self.spill.blocking.tokens, 0, self.length + keys.shape[2]
         while self.length < end:
             last = self._blocks[-1] if self._blocks else None
             held = last.stop - last.start if last and last.stop - last.start < size else 0
@@ -118,7 +120,7 @@ class History:
 
     def settle(self, end: int) -> None:
         """Moves out what will be too old for its place once the history reaches `end`."""
-        spill = self._spill
+        spill = self.spill
         for block in reversed(self._blocks):
             if isinstance(block.tensors, Record):
                 return
@@ -134,7 +136,7 @@ class History:
 
     def _read(self, blocks: list[_Stored], device: torch.device) -> Iterator[Block]:
         records = [block.tensors for block in blocks if isinstance(block.tensors, Record)]
-        reads: Any = self._spill.open_file().read(records) if records else None
+        reads: Any = self.spill.open_file().read(records) if records else None
         with contextlib.closing(reads) if records else contextlib.nullcontext():
             for block in blocks:
                 keys, values = next(reads) if isinstance(block.tensors, Record) else block.tensors
@@ -158,10 +160,9 @@ class _InBlocks:
         return self.history.length + query_length, 0
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise NoriaError(
-            "This KV cache has outgrown the memory budget, and can now only be added to. Beam "
-            "search, assisted generation, copying and cropping need a larger budget for this "
-            "context."
+        raise self.history.spill.refusal(
+            "beam search, assisted generation, copying or cropping at this context: the KV cache "
+            "has outgrown the budget, and can now only be added to"
         )
 
     crop = reorder_cache = batch_repeat_interleave = batch_select_indices = reset = _refuse
