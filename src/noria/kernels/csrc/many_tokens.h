@@ -69,11 +69,17 @@ TARGET INLINE void multiply_panel(const float *x, const float *w, int64_t count,
             PREFETCH(next.first + r * next.stride + offset);
             PREFETCH(next.first + r * next.stride + offset + LINE);
         }
+        /* Neither the block of weights nor a panel of x stays in the first cache. */
+        if (depth_stride == 1) UNROLL for (int o = 0; o < PANEL_OUTPUTS; o++) {
+            PREFETCH_SOON(w + o * output_stride + 32);
+            PREFETCH_SOON(w + o * output_stride + 48);
+        }
         for (int64_t end = MIN(count, k + 32); k < end; k++, x += vectors * LANES, w += depth_stride) {
             vec tokens[PANEL_VECTORS];
             if (vectors == PANEL_VECTORS) PREFETCH(x_next + k * (PANEL / 4));
-            UNROLL for (int at = 0; at < vectors * LANES; at += LINE / 4) /* a panel outgrows L1 */
+            UNROLL for (int at = 0; at < vectors * LANES; at += LINE / 4)
                 PREFETCH_SOON(x + 8 * vectors * LANES + at);
+            if (depth_stride > 1) PREFETCH_SOON(w + 8 * depth_stride + PANEL_OUTPUTS - 1);
             UNROLL for (int v = 0; v < vectors; v++) tokens[v] = v_load(x + v * LANES);
             UNROLL for (int o = 0; o < PANEL_OUTPUTS; o++) {
                 vec weight = v_splat(w[o * output_stride]);
