@@ -25,6 +25,7 @@ from benchmarks import (
     moe,
     peak,
     quality,
+    ranks,
     reference,
     simulated,
     spill,
@@ -33,8 +34,8 @@ from benchmarks import (
 
 MODULES = (
     reference, fits, least, peak, ablation, curve, experts, moe, gguf_file, formats, quality,
-    kernels, kimi, classify, crowd, long, spill, drafts, clients, train, simulated, gpu,
-    architectures,
+    kernels, kimi, classify, crowd, long, spill, drafts, clients, train, ranks, simulated,
+    gpu, architectures,
 )  # fmt: skip
 TABLES = {module.__name__.split(".")[1]: module for module in MODULES}
 

@@ -10,9 +10,11 @@ from transformers import PreTrainedModel
 
 from noria.batch.job import BatchReport, Job
 from noria.batch.settings import Settings, load_schema
+from noria.errors import NoriaError
 from noria.loading import load_all, plan_all
 from noria.modeling.loader import runtime_of
 from noria.modeling.options import Options
+from noria.modeling.parallel import as_a_rank
 from noria.modeling.runtime import Stats
 from noria.planning.plan import Plan
 
@@ -31,6 +33,7 @@ def load(
     revision: str | None = None,
     token: str | bool | None = None,
     trust_remote_code: bool = False,
+    tensor_parallel: bool = False,
 ) -> PreTrainedModel:
     """A transformers model whose weights stream from disk, with its tokenizer as `.tokenizer`.
 
@@ -48,9 +51,12 @@ def load(
         draft: What guesses tokens for a pass to check, which changes no answer: "lookup" for
             n-grams of the context, a small model's hub id or folder, or "self" for a 4-bit copy.
         adapter: A PEFT LoRA adapter's folder or hub id. As `source`, one names its own base.
+        tensor_parallel: Share the model between the processes that torchrun started. The budgets
+            are each one's own, and each must make the same calls.
     """
     options = Options(memory, device, dtype, revision, token, trust_remote_code, device_memory)
-    return load_all(source, options, draft, adapter)
+    with as_a_rank(options) if tensor_parallel else contextlib.nullcontext(options) as options:
+        return load_all(source, options, draft, adapter)
 
 
 def plan(
@@ -111,6 +117,11 @@ def run_batch(
         on_progress: Called after each pass.
     """
     runtime_of(model).check_usable()
+    if runtime_of(model).ranks:
+        raise NoriaError(
+            "A job has one writer, so it cannot run on a tensor-parallel model. To share its rows "
+            "between machines, use noria batch --ray."
+        )
     model = next(part for part in model.modules() if "_noria" in vars(part))  # type: ignore[assignment]  # PEFT may wrap it
     settings = Settings(
         prompt, choices, load_schema(schema), system, raw, max_tokens, temperature, seed

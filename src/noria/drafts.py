@@ -55,7 +55,7 @@ def load_with_draft(
     options = replace(options, memory=options.total_memory())
     own = Options(device="cpu", token=options.token, with_tokenizer=False)
     own = replace(own, trust_remote_code=options.trust_remote_code)
-    source, budget = _prepare(name, options, draft, own, report)
+    source, budget = _prepare(name, replace(options, ranks=None), draft, own, report)
     nbytes = _bytes_of(budget)
     with contextlib.ExitStack() as on_failure:
         model = load_model(name, replace(options, reserved=options.reserved + nbytes))

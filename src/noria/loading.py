@@ -6,15 +6,17 @@ from dataclasses import replace
 
 from transformers import PreTrainedModel
 
-from noria.adapters.apply import apply_adapter
+from noria.adapters.apply import apply_adapter, digest_of
 from noria.adapters.files import find_base_and_adapter, peft_library
 from noria.adapters.targets import find_targets, with_room_to_train
 from noria.drafts import Name, load_with_draft
 from noria.errors import NoriaError
+from noria.generation.speculation import speculator_of
 from noria.modeling.blueprint import draw_blueprint
 from noria.modeling.devices import check_device
 from noria.modeling.loader import runtime_of
 from noria.modeling.options import Options
+from noria.modeling.parallel import require_same
 from noria.modeling.planner import plan_model
 from noria.planning.plan import Plan
 
@@ -28,12 +30,17 @@ def load_all(
 ) -> PreTrainedModel:
     check_device(options)
     source, adapter = find_base_and_adapter(name, adapter_name, options)
-    if adapter is None:
-        return load_with_draft(source, options, draft, report)
-    model = load_with_draft(source, replace(options, adapter_bytes=adapter.nbytes), draft, report)
+    if adapter:
+        options = replace(options, adapter_bytes=adapter.nbytes)
+    model = load_with_draft(source, options, draft, report)
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(runtime_of(model).close)
-        apply_adapter(model, adapter)
+        if adapter:
+            apply_adapter(model, adapter)
+        if options.ranks:
+            guesses = "none" if speculator_of(model) is None else "a draft"
+            facts = {"adapter": digest_of(model)[:16] or "none", "choice of draft": guesses}
+            require_same(options.ranks, facts)
         on_failure.pop_all()
     return model
 

@@ -199,6 +199,14 @@ def available_memory() -> int:
     return min([int(psutil.virtual_memory().available), *cgroup_headroom()])
 
 
+def cores_for(processes: int) -> int:
+    """For each of that many."""
+    cores = psutil.cpu_count(logical=False) or 1
+    if sys.platform == "linux":
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    return max(1, cores // processes)
+
+
 def pinnable_memory() -> int:
     """Windows lets a GPU use half of RAM, under WSL too, and its driver needs some of that."""
     is_windows = sys.platform == "win32" or "microsoft" in platform.release().lower()

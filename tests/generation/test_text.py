@@ -46,6 +46,6 @@ def test_labels_are_the_tokens_that_follow_the_prompt(llama, tmp_path, gap, labe
     )
     vars(model)["tokenizer"], settings = tokenizer, Settings(choices=["a", "b"])
     (tmp_path / "in.txt").write_text("ab")
-    task = Task(model, settings, Input(tmp_path / "in.txt", settings))
+    task = Task(model, settings, Input(tmp_path / "in.txt", settings).template)
     request = task.request(0, Row("line 1", {"text": "ab"}))
     assert [tokenizer.convert_ids_to_tokens(ids) for ids in request.continuations] == labels

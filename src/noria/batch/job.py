@@ -1,30 +1,23 @@
-"""One job: a file of rows through the engine, into a journal and an output."""
+"""One job: which rows of a file are left, and the journal and output that finished ones go to."""
 
 import contextlib
 import dataclasses
 import itertools
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from transformers import PreTrainedModel
 
-from noria.adapters.apply import digest_of
+from noria.batch.answers import Answers, Brief, Finished
 from noria.batch.journal import Journal
 from noria.batch.lines import Lines
 from noria.batch.settings import Input, Settings
-from noria.batch.tasks import Task
 from noria.errors import NoriaError
-from noria.generation.engine import Engine
 from noria.generation.grammar import compile_schema
-from noria.generation.request import Request, Result
-from noria.modeling.loader import runtime_of
 from noria.records.row import Row
-from noria.sizes import MIB
-
-_QUEUE_BYTES = 4 * MIB  # the rows that wait, and SQLite's cache
 
 
 @dataclass(frozen=True)
@@ -50,14 +43,14 @@ class Job:
     ) -> None:
         if limit is not None and (type(limit) is not int or limit < 1):
             raise NoriaError(f"limit cannot be {limit!r}. Give a positive number of rows.")
-        self._settings, self._limit = settings, limit
+        self._limit, self._start, self._done_before, self._tokens = limit, 0.0, 0, 0
         self._input, output = Input(Path(source).expanduser(), settings), Path(output).expanduser()
         if output.exists() and output.samefile(self._input.path):
             raise NoriaError(f"{output} is the input. Give another file for the output.")
         if settings.schema is not None:
             compile_schema(settings.schema)
-        self._lines = Lines(output, self._input, settings)
-        self._journal = Journal(output, self._lines.header)
+        self.brief = Brief(settings, self._input.template, Lines(output, self._input, settings))
+        self._journal = Journal(output, self.brief.lines.header)
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
             named = dataclasses.asdict(settings) | {"temperature": float(settings.temperature)}
@@ -74,60 +67,45 @@ class Job:
     def run(
         self, model: PreTrainedModel, report: Callable[[BatchReport], None] = lambda _: None
     ) -> BatchReport:
-        journal, runtime = self._journal, runtime_of(model)
-        runtime.check_usable()
-        task, engine = Task(model, self._settings, self._input), Engine(model)
-        journal.agree(model=runtime.fingerprint() + digest_of(model), dtype=str(model.dtype))
-        journal.restore()
-        if runtime.budget.fits(runtime.budget.short_needs() + 2 * _QUEUE_BYTES):
-            runtime.make_room_for(task, _QUEUE_BYTES)
-        start, before, rows = time.perf_counter(), journal.done, dict[Request, tuple[int, Row]]()
-        finished: list[tuple[int, bool, bytes]] = []
+        answers = Answers(model, self.brief)
+        report(self.start(answers.identity))
 
-        def finish(number: int, row: Row, outcome: Result | NoriaError) -> None:
-            record = task.record(number, row, outcome)
-            finished.append((number, bool(record.get("error")), self._lines.render(record)))
+        def commit(finished: list[Finished]) -> None:
+            report(self.commit(finished, answers.engine.tokens_computed))
 
-        def commit() -> None:
-            self._input.check_unchanged()
-            journal.add(finished)
-            finished.clear()
+        answers.run(self.pending(), commit)
+        return self.finish()
 
-        def requests() -> Iterator[Request]:
-            for number, row in enumerate(itertools.islice(self._input.rows(), self._limit)):
-                if journal.has(number):
-                    continue
-                try:
-                    request = task.request(number, row)
-                except NoriaError as error:
-                    finish(number, row, error)
-                    if len(finished) >= 1024:
-                        commit()
-                    continue
-                rows[request] = number, row
-                yield request
+    @property
+    def rows_left(self) -> int:
+        return max(0, min(self._input.count, self._limit or 2**62) - self._journal.done)
 
-        def progress() -> BatchReport:
-            computed, seconds = journal.done - before, time.perf_counter() - start
-            left = self._input.count - journal.done
-            pace = seconds / computed * left if computed else None if left else 0.0
-            return BatchReport(
-                self._input.count,
-                journal.done,
-                journal.failed,
-                computed,
-                engine.tokens_computed,
-                seconds,
-                pace,
-            )
+    def pending(self) -> Iterator[tuple[int, Row]]:
+        rows = enumerate(itertools.islice(self._input.rows(), self._limit))
+        return ((number, row) for number, row in rows if not self._journal.has(number))
 
-        report(progress())
-        with contextlib.closing(engine.run(requests())) as steps:
-            for results in steps:
-                for result in results:
-                    finish(*rows.pop(result.request), result)
-                commit()
-                report(progress())
-        commit()
-        journal.finish()
-        return progress()
+    def start(self, identity: Mapping[str, str]) -> BatchReport:
+        """Once the model is known."""
+        self._journal.agree(**identity)
+        self._journal.restore()
+        self._start, self._done_before = time.perf_counter(), self._journal.done
+        return self._progress()
+
+    def commit(self, finished: list[Finished], tokens: int) -> BatchReport:
+        """`tokens` are all that this run has computed. A row that comes again is dropped."""
+        self._input.check_unchanged()
+        self._journal.add(row for row in finished if not self._journal.has(row[0]))
+        self._tokens = tokens
+        return self._progress()
+
+    def finish(self) -> BatchReport:
+        self._input.check_unchanged()
+        self._journal.finish()
+        return self._progress()
+
+    def _progress(self) -> BatchReport:
+        journal, rows = self._journal, self._input.count
+        computed, seconds = journal.done - self._done_before, time.perf_counter() - self._start
+        left = rows - journal.done
+        pace = seconds / computed * left if computed else None if left else 0.0
+        return BatchReport(rows, journal.done, journal.failed, computed, self._tokens, seconds, pace)

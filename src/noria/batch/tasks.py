@@ -10,7 +10,8 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from noria.batch.settings import Input, Settings
+from noria.batch.settings import Settings
+from noria.batch.template import Template
 from noria.errors import NoriaError
 from noria.generation.grammar import Grammars
 from noria.generation.openai.call import CHAT, Call, read_call
@@ -30,14 +31,15 @@ _STAND_IN = "noria-label"
 
 
 class Task:
-    def __init__(self, model: PreTrainedModel, settings: Settings, source: Input) -> None:
-        self._model, self._settings, self._source = model, settings, source
+    def __init__(self, model: PreTrainedModel, settings: Settings, template: Template | None) -> None:
+        """With no template, the rows are those of an OpenAI Batch file."""
+        self._model, self._settings, self._template = model, settings, template
         self._tokenizer = tokenizer_of(model)
         self._is_templated = bool(self._tokenizer.chat_template) and not settings.raw
         self._grammars, self._calls = Grammars(model), dict[int, Call]()
         grammar = None if settings.schema is None else self._grammars.for_schema(settings.schema)
         self._defaults = Request([], settings.max_tokens, settings.temperature, grammar=grammar)
-        if source.is_openai:
+        if template is None:
             self._grammars.prepare()  # the budget must not shrink under rows that are running
         else:
             self._render("A test")  # a template that fails would fail every row
@@ -49,7 +51,7 @@ class Task:
         # Its own seed, so that it does not matter which rows run beside it or before it.
         digest = hashlib.sha256(f"{self._settings.seed} {number}".encode()).digest()
         defaults = replace(self._defaults, seed=int.from_bytes(digest[:7], "little"))
-        if self._source.is_openai:
+        if self._template is None:
             url, body = row.fields.get("url", CHAT), row.fields.get("body")
             call = read_call(self._model, self._grammars, url, body, defaults)
             if len(call.requests) > 1:
@@ -58,8 +60,7 @@ class Task:
                 )
             self._calls[number] = call
             return call.requests[0]
-        assert self._source.template
-        text = self._render(self._source.template.fill(row.fields))
+        text = self._render(self._template.fill(row.fields))
         check_characters(self._model, text)
         prompt = encode_text(self._tokenizer, text, self._is_templated)
         return (
@@ -102,7 +103,7 @@ class Task:
 
     def record(self, number: int, row: Row, outcome: Result | NoriaError) -> dict[str, Any]:
         error = outcome if isinstance(outcome, NoriaError) else outcome.error
-        if self._source.is_openai:
+        if self._template is None:
             return self._openai_record(number, row, outcome, error)
         record = {"row": number, "input": row.fields}
         try:

@@ -12,6 +12,7 @@ import typer
 from noria import system
 from noria.cli import shared
 from noria.cli.progress import Meter, duration
+from noria.cluster.connection import check_address, connected
 
 if TYPE_CHECKING:
     from noria.batch.job import BatchReport
@@ -60,6 +61,14 @@ def batch(
     seed: Annotated[int, typer.Option(min=0, help="For sampling.")] = 0,
     raw: shared.Raw = False,
     as_json: shared.Json = False,
+    ray: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="Share the rows on a Ray cluster. local starts one."),
+    ] = None,
+    workers: Annotated[
+        int | None,
+        typer.Option(min=1, max=4096, help="On Ray.", show_default="one per GPU, or per machine"),
+    ] = None,
     adapter: shared.Adapter = None,
     memory: shared.Memory = None,
     threads: shared.Threads = None,
@@ -70,6 +79,10 @@ def batch(
     trust_remote_code: shared.TrustRemoteCode = False,
 ) -> None:
     """Answer or label every row of a file. The same command resumes a job that was stopped."""
+    if ray is not None:
+        check_address(ray)
+    elif workers:
+        raise typer.BadParameter("it needs --ray.", param_hint="--workers")
     options = shared.start(
         memory, threads, device, dtype, revision, trust_remote_code, device_memory=device_memory
     )
@@ -87,15 +100,32 @@ def batch(
     settings = Settings(
         prompt, labels, load_schema(schema), system_prompt, raw, max_tokens, temperature, seed
     )
-    with (
-        contextlib.closing(Job(source, output, settings, limit)) as job,
-        shared.loaded(model, options, adapter) as loaded,
-        Meter(runtime := runtime_of(loaded)) as meter,
-    ):
-        result = job.run(loaded, lambda report: meter.show(_status(report)))
-        passes = runtime.stats().passes
-    extra = {"passes": passes, "peak_memory": system.peak_memory()}
+    with contextlib.closing(Job(source, output, settings, limit)) as job, Meter() as meter:
+
+        def show(report: "BatchReport") -> None:
+            meter.show(_status(report))
+
+        if ray is None:
+            with shared.loaded(model, options, adapter) as loaded:
+                meter.runtime = runtime = runtime_of(loaded)
+                result = job.run(loaded, show)
+                passes, peak = runtime.stats().passes, system.peak_memory()
+        else:
+            meter.show("waiting for Ray's workers to load the model")
+            with connected(ray):
+                from noria.cluster.driver import run_on_ray
+                from noria.cluster.worker import Loading
+
+                loading = Loading(_absolute(model), adapter and _absolute(adapter), options, threads)
+                result, passes, peak = run_on_ray(job, loading, workers, show)
+    extra = {"passes": passes, "peak_memory": peak}
     print(json.dumps(dataclasses.asdict(result) | extra) if as_json else _summary(result, output))
+
+
+def _absolute(name: str) -> str:
+    """A worker has a working folder of its own."""
+    path = Path(name).expanduser()
+    return str(path.absolute()) if path.exists() else name
 
 
 def _status(report: "BatchReport") -> str:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from noria import system
-from noria.cli import shared
+from noria.cli import ranks, shared
 from noria.cli.progress import Progress
 from noria.errors import NoriaError
 from noria.sizes import format_size
@@ -35,6 +35,10 @@ def run(
     trace: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a timeline for ui.perfetto.dev.")
     ] = None,
+    tensor_parallel: Annotated[
+        bool,
+        typer.Option("--tensor-parallel", help="Share the model between torchrun's processes."),
+    ] = False,
     adapter: shared.Adapter = None,
     memory: shared.Memory = None,
     threads: shared.Threads = None,
@@ -46,8 +50,10 @@ def run(
 ) -> None:
     """Answer one prompt, streaming the text."""
     start = time.perf_counter()
-    text = _read_prompt(prompt)
-    with contextlib.closing(Trace(trace)) if trace else contextlib.nullcontext() as timeline:
+    is_first = not tensor_parallel or ranks.is_first()
+    text = _read_prompt(prompt) if is_first else ""
+    with contextlib.ExitStack() as stack:
+        timeline = stack.enter_context(contextlib.closing(Trace(trace))) if trace and is_first else None
         options = shared.start(
             memory,
             threads,
@@ -58,6 +64,10 @@ def run(
             timeline,
             device_memory=device_memory,
         )
+        if tensor_parallel:
+            options = stack.enter_context(ranks.joined(options, threads))
+        if options.ranks:
+            text = options.ranks.first(text)
         result = _answer(
             model,
             options,

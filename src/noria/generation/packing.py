@@ -239,7 +239,7 @@ class Packing:
         runtime.hold(self, kv_tokens * self._token_bytes)
         waited = runtime.stats().stall_seconds - before.stall_seconds
         has_waited = before.passes and waited > 0.05 * (time.perf_counter() - start)
-        if has_waited and plan.tokens >= self._pass_tokens:
+        if plan.tokens >= self._pass_tokens and runtime.agreed(has_waited):
             self._pass_tokens = min(2 * self._pass_tokens, _MOST_PASS_TOKENS)
 
         self.tokens_computed += plan.tokens

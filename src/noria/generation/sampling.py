@@ -11,6 +11,7 @@ from noria.errors import NoriaError, first_line
 from noria.generation.drafter import Choose
 from noria.generation.request import Odds, Request, Result, not_finite
 from noria.generation.text import TextStream, end_tokens
+from noria.modeling.loader import runtime_of
 from noria.modeling.shape import context_limit
 
 
@@ -67,6 +68,7 @@ class Sampler:
     def __init__(self, shared: Samplers, request: Request, config: Any, processors: Any) -> None:
         self.request, self.result, self.is_done = request, Result(request), False
         self._processors, self._samples = processors, bool(config.do_sample)
+        self._agreed = runtime_of(shared.model).agreed
         self._ends = shared.ends if request.stop_at_eos else []
         self._matcher = request.grammar.start() if request.grammar else None
         self._generator = (
@@ -166,7 +168,7 @@ class Sampler:
             raise not_finite()
         if self._samples:
             token = torch.multinomial(scores.softmax(1), 1, generator=self._generator)
-        return int(token)
+        return self._agreed(int(token))
 
     def _meets_a_stop(self, token: int) -> bool:
         if self._text is None:

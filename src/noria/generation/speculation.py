@@ -64,6 +64,10 @@ class Speculator:
 
     def guess(self, rows: Sequence[Context], tokens: int, most: int) -> list[list[Guess]]:
         """For each row, with `most` in all, to add to a pass that has `tokens` already."""
+        ranks = self._runtime.ranks
+        return self._runtime.agreed([] if ranks and ranks.rank else self._guess(rows, tokens, most))
+
+    def _guess(self, rows: Sequence[Context], tokens: int, most: int) -> list[list[Guess]]:
         runtime, cost, chains = self._runtime, self._cost, [list[Guess]() for _ in rows]
         with runtime.lock:  # the drafter has one cache
             cost.streamed = pace.streamed(runtime.budget, runtime.supply.placement)

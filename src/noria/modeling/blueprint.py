@@ -20,6 +20,7 @@ from noria.modeling.roles import STREAMABLE, Bank, is_streamed, list_matrices
 from noria.modeling.shape import model_shape
 from noria.modeling.skeleton import build_skeleton
 from noria.planning.footprint import ModelShape
+from noria.planning.shares import divide
 from noria.planning.tiles import Tiling
 
 
@@ -63,6 +64,9 @@ def draw_blueprint(source: Source, options: Options) -> Blueprint:
     for binding in bindings:
         (streamed if is_streamed(model, binding) else plain).append(binding)
     matrices, ranges, banks = list_matrices(model, streamed)
+    shape = model_shape(model, matrices, banks, dtype)
+    if options.ranks:
+        matrices, ranges = divide(matrices, ranges, options.ranks.rank, options.ranks.size)
     blueprint = Blueprint(
         source=source,
         files=(*index.files, *companion_files(source, options.trust_remote_code)),
@@ -73,7 +77,7 @@ def draw_blueprint(source: Source, options: Options) -> Blueprint:
         absent=tuple(absent),
         banks=tuple(banks),
         tiling=Tiling(matrices, options.tile_bytes, options.order),
-        shape=model_shape(model, matrices, banks, dtype),
+        shape=shape,
         index=index,
         quantisation=quantisation,
     )

@@ -41,8 +41,10 @@ def make_budget(
     computed = [t.nbytes for t in computed_tensors(blueprint.skeleton, blueprint.absent).values()]
     plain = [binding.nbytes for binding in blueprint.plain]
     weights = max((matrix.rows * matrix.cols for matrix in tiling.matrices), default=0)
+    # Results are gathered a tile's worth at a time: as sent, as received, and in the library.
+    exchange = 3 * tiling.largest_span * (options.ranks is not None)
     if device is None:
-        scratch = choose_kernels().scratch_bytes(
+        scratch = exchange + choose_kernels().scratch_bytes(
             max(tiling.largest_span, tiling.slot_bytes), weights
         )
         scratch += 2 * max(map(_loading_bytes, blueprint.plain), default=0)
@@ -57,7 +59,7 @@ def make_budget(
     host = _host_budget(blueprint, options, on_their_way + card.host_bytes * options.whole_process)
     small = sum(round_up(nbytes, 512) for nbytes in (*plain, *computed))
     small += LEAST_SLOTS * allocated(tiling.slot_bytes) if tiling.routed_tiles else 0
-    small += _decoding_bytes(blueprint, DEVICE_STEP) + options.adapter_bytes
+    small += _decoding_bytes(blueprint, DEVICE_STEP) + options.adapter_bytes + exchange
     fused = card.fused_attention and blueprint.dtype.itemsize == 2
     return DeviceBudget(
         **vars(replace(host, model=replace(host.model, eager=host.model.eager or not fused))),

@@ -44,6 +44,18 @@ def check_device(options: Options) -> None:
         raise NoriaError(f"Cannot compute on {device}: {problem}. Set the device to cpu or auto.")
 
 
+def card_for_rank(options: Options, local_rank: int) -> str | int | torch.device | Accelerator:
+    """Unless one is named by its number, each rank on a machine takes the next card."""
+    if isinstance(options.device, Accelerator) or _name(options)[-1:].isdecimal():
+        return options.device
+    kind = _choose(options).type
+    return f"{kind}:{local_rank}" if kind in ("cuda", "xpu") else options.device
+
+
+def names_the_cpu(options: Options) -> bool:
+    return _name(options) == "cpu"
+
+
 def may_use_cpu(options: Options) -> bool:
     """Whether the caller has asked for no GPU in particular."""
     return _name(options) == "auto" and options.device_memory is None

@@ -24,6 +24,7 @@ from noria.modeling.guards import guard_model
 from noria.modeling.history import Handles
 from noria.modeling.keys import Binding
 from noria.modeling.options import Options
+from noria.modeling.parallel import agree, watch_inputs
 from noria.modeling.passes import watch_passes
 from noria.modeling.rotary import adaptive_rotaries
 from noria.modeling.runtime import Runtime, explaining_out_of_memory
@@ -57,13 +58,15 @@ def load_model(name: str | os.PathLike[str] | Source, options: Options) -> PreTr
 
     model = blueprint.skeleton
     budget = _attach_tokenizer(blueprint, budget, options)
+    if ranks := options.ranks:
+        budget = agree(ranks, blueprint, budget, device.device if device else torch.device("cpu"))
     placement = budget.place(budget.short_needs(), source.name)
     _attach_generation_config(blueprint)
 
     with explaining_out_of_memory(budget), contextlib.ExitStack() as on_failure:
         kernels, trace = choose_kernels(), options.trace
         supply = Supply(source.folder, budget, device, kernels, options.prefetch, trace)
-        runtime = Runtime(supply, budget, plain_bytes(blueprint), trace)
+        runtime = Runtime(supply, budget, plain_bytes(blueprint), trace, ranks)
         on_failure.callback(runtime.close)
         compute_tensors(model, blueprint.absent, runtime.device)
         supply.place(placement)
@@ -80,6 +83,8 @@ def load_model(name: str | os.PathLike[str] | Source, options: Options) -> PreTr
     runtime.rotaries, runtime.rotary_limit = adaptive_rotaries(model)
     runtime.fingerprint = functools.partial(fingerprint, source.folder, blueprint.files)
     watch_passes(model, runtime)
+    if ranks:
+        watch_inputs(model, runtime, ranks)
     guard_model(model, blueprint.dtype, runtime.device, source.name)
     model.name_or_path = model.config.name_or_path = source.name
     vars(model)["_noria"] = runtime

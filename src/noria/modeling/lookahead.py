@@ -41,7 +41,7 @@ class Lookahead:
             if expert in bank.experts:
                 self._counts[rank] = count = min(_MEMORY, self._counts[rank] + 1)
                 self._records[rank] += ((expert in routed) - self._records[rank]) / count
-        if len(x) > 1 or bank not in self._next or not supply.has_idle_disk:
+        if len(x) > 1 or bank not in self._next or not self._runtime.agreed(supply.has_idle_disk):
             return
         following, reference = self._next[bank]
         router = reference()

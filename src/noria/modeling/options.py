@@ -10,6 +10,7 @@ from noria.errors import NoriaError
 from noria.planning.tiles import Integers, small_first
 from noria.sizes import parse_size
 from noria.streaming.accelerator import Accelerator
+from noria.streaming.ranks import Ranks
 from noria.streaming.trace import Trace
 
 DEFAULT_MEMORY, DEFAULT_DEVICE_MEMORY = "75%", "90%"
@@ -33,6 +34,8 @@ class Options:
     trust_remote_code: bool = False
     device_memory: int | str | None = None
 
+    ranks: Ranks | None = None  # that share the model
+    processes: int = 1  # on this machine, that share what is available
     whole_process: bool = False
     reserved: int = 0  # of RAM, for a draft or an optimiser
     adapter_bytes: int = 0  # of the memory that computes
@@ -59,7 +62,8 @@ class Options:
 
     def total_memory(self) -> int:
         def available() -> int:
-            return system.available_memory() + system.process_memory() * self.whole_process
+            free = system.available_memory() // self.processes
+            return free + system.process_memory() * self.whole_process
 
         size = DEFAULT_MEMORY if self.memory is None else self.memory
         return parse_size(size, self.name("memory"), available)

@@ -24,7 +24,9 @@ from noria.planning.footprint import PassShape, kv_bytes
 from noria.planning.tiles import Part
 from noria.sizes import KIB, format_size
 from noria.streaming.accelerator import is_out_of_memory
+from noria.streaming.ranks import Ranks
 from noria.streaming.rows import gather_rows
+from noria.streaming.shared_product import MultiplyParts, multiply_shared
 from noria.streaming.supply import Supply
 from noria.streaming.trace import Trace
 
@@ -60,6 +62,12 @@ def explaining_out_of_memory(budget: Budget) -> Iterator[None]:
         raise
 
 
+def _close(supply: Supply, ranks: Ranks | None) -> None:
+    if ranks and not supply.inherited:
+        ranks.close()
+    supply.close()
+
+
 class Runtime:
     """Passes run one at a time, from any thread."""
 
@@ -70,8 +78,14 @@ class Runtime:
     fingerprint: Callable[[], str]
 
     def __init__(
-        self, supply: Supply, budget: Budget, plain_bytes: int, trace: Trace | None
+        self,
+        supply: Supply,
+        budget: Budget,
+        plain_bytes: int,
+        trace: Trace | None,
+        ranks: Ranks | None = None,
     ) -> None:
+        self.ranks = ranks
         self.supply, self.budget, self.kernels = supply, budget, supply.kernels
         self.store, self.stage = supply.store, supply.stage
         stage = supply.stage
@@ -98,7 +112,7 @@ class Runtime:
         self._beside_device: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         self._spills: weakref.WeakSet[Spill] = weakref.WeakSet()
         self._spill_stall_seconds = 0.0
-        self._release = weakref.finalize(self, supply.close)
+        self._release = weakref.finalize(self, _close, supply, ranks)
         self._release.atexit = False
 
     def stats(self) -> Stats:
@@ -138,6 +152,10 @@ class Runtime:
             raise NoriaError(
                 "A model does not survive a fork. Load it in the process that uses it."
             )
+
+    def agreed(self, value: T) -> T:
+        """Rank 0's, for what may differ between ranks and decides the passes to come."""
+        return self.ranks.first(value) if self.ranks else value
 
     def needs(self, shape: PassShape, cache: object = None) -> int:
         """What a pass needs, beside the caches of other calls that are still alive."""
@@ -195,6 +213,9 @@ class Runtime:
 
     def run_pass(self, kind: str, shape: PassShape, cache: object, forward: Callable[[], T]) -> T:
         """Makes room or refuses, then computes. The caller holds the lock."""
+        if self.ranks:
+            self.ranks.confirm("passes to run", (kind, *shape[:4]))
+            self.ranks.share_random_state(self.device)
         needs, supply = self.needs(shape, cache), self.supply
         placement = self.budget.place(needs, self.describe(shape, cache), self._host_held())
         start, finished = time.perf_counter(), None
@@ -242,7 +263,9 @@ class Runtime:
         """See `Supply.route`."""
         with self.lock:
             self.check_usable()
-            return self.supply.route(uses, tokens, in_any_order, first)
+            if self.ranks:  # their caches differ, so the order cannot follow those
+                self.ranks.confirm("routes to experts", sorted(uses.items()))
+            return self.supply.route(uses, tokens, in_any_order and not self.ranks, first)
 
     def route_back(self, uses: Mapping[int, int]) -> None:
         with self.lock:
@@ -258,9 +281,11 @@ class Runtime:
         bias: torch.Tensor | None,
     ) -> torch.Tensor:
         with self.lock:
-            multiply = self.supply.multiply
+            multiply: MultiplyParts = self.supply.multiply
             if stack.is_mixed:
                 multiply = functools.partial(self._multiply_mixed, stack)
+            if self.ranks and stack.is_shared:
+                multiply = functools.partial(multiply_shared, self.ranks, self.supply.tiling, multiply)
             if self.in_pass:  # the path of every token, so no context manager
                 if self.heap.tight and not (stack.is_routed and x.numel() == x.shape[-1]):
                     self.heap.tidy()

@@ -1,6 +1,6 @@
 """Divides one pool of memory between a pass's needs, the ring and resident tiles."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from noria.errors import BudgetError
@@ -100,6 +100,7 @@ class Budget:
     model: ModelShape
     cushion: int = 0  # left unused where it can be spared, and never a reason to refuse
     loading: int = 0  # the peak while loading, before any tile is read
+    ceiling: int | None = None  # on a pass's needs: the least pool of any rank
 
     def needs(self, shape: PassShape) -> int:
         return (
@@ -130,6 +131,9 @@ class Budget:
         return self.needs(PassShape(1, min(SHORT_PROMPT, context), context))
 
     def fits(self, needs: int) -> bool:
+        return self._fits(needs) and (self.ceiling is None or needs <= self.ceiling)
+
+    def _fits(self, needs: int) -> bool:
         return self.total >= self._exactly(needs)
 
     def least(self, needs: int) -> int:
@@ -145,6 +149,9 @@ class Budget:
 
     def spare(self, needs: int) -> int:
         """What a pass leaves, with no weight resident."""
+        return self._left(needs) if self.ceiling is None else self.ceiling - needs
+
+    def _left(self, needs: int) -> int:
         return self.total - self.fixed - needs - least_room(self.tiling)
 
     @property
@@ -171,6 +178,14 @@ class Budget:
         return room - min(self.cushion, (room - least_room(self.tiling)) // 3)
 
     def refusal(self, needs: int, purpose: str) -> BudgetError:
+        if self.ceiling is not None and self.ceiling < needs and self._fits(needs):
+            return BudgetError(
+                f"Another rank's memory budget is too small for {purpose}. It needs "
+                f"{format_size(needs - self.ceiling)} more."
+            )
+        return replace(self, ceiling=None)._refusal(needs, purpose)
+
+    def _refusal(self, needs: int, purpose: str) -> BudgetError:
         least = self.least(needs)
         option = self.option("memory", least)
         return BudgetError(

@@ -163,7 +163,7 @@ class DeviceBudget(Budget):
     def _device_room(self, needs: int) -> int:
         return self.device_limit - self.device_fixed - self.device_ring_bytes - needs
 
-    def fits(self, needs: int) -> bool:
+    def _fits(self, needs: int) -> bool:
         return self.total >= self.loading and min(self._host_room, self._device_room(needs)) >= 0
 
     def least(self, needs: int) -> int:
@@ -188,7 +188,7 @@ class DeviceBudget(Budget):
         held = self.blocks.ranked[: self.blocks.holding(self._most_device_tiles)]
         return self.tiling.ranked_last([tile for block in held[::-1] for tile in block.tiles])
 
-    def spare(self, needs: int) -> int:
+    def _left(self, needs: int) -> int:
         return self._device_room(needs)
 
     @property
@@ -215,9 +215,9 @@ class DeviceBudget(Budget):
         host = self.host_tiling.weight_bytes(placement.resident_tiles)
         return host, self.blocks.weight_bytes(placement.device_tiles)
 
-    def refusal(self, needs: int, purpose: str) -> BudgetError:
+    def _refusal(self, needs: int, purpose: str) -> BudgetError:
         if self._card_holds(needs):
-            return super().refusal(needs, purpose)
+            return super()._refusal(needs, purpose)
         least, also = self.least_device(needs), self.least(needs)
         host = f", with {self.option('memory', also)}" if also > self.total else ""
         return BudgetError(

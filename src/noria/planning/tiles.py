@@ -32,6 +32,8 @@ class Matrix:
     table: bool = False  # its rows are looked up
     expert: int = -1  # the routed expert that it is part of, numbered over the whole model
     packing: Packing | None = None
+    owner: int = -1  # under tensor parallelism, the rank that multiplies it
+    foreign: bool = False  # that is another rank, so it is never resident or prefetched here
 
     @property
     def encoding(self) -> Encoding | None:
@@ -154,18 +156,21 @@ class Tiling:
         self.first_row, self.rows = first_row.data, rows.data
         self.offset, self.nbytes, self.span = offset.data, nbytes.data, span.data
         routed = each_tile([m.expert for m in matrices]) >= 0
+        # Over every rank's tiles, so that all ranks have the same sizes.
         self.largest_span = int(span[~routed].max(initial=ALIGNMENT))
-        self.scanned_span, self.total_span = int(span[scanned].sum()), int(span[~routed].sum())
+        self.slot_bytes = int(span[routed].max(initial=0))
+        own = each_tile([m.foreign for m in matrices]) == 0
+        dense, routed = own & ~routed, own & routed
+        self.scanned_span, self.total_span = int(span[scanned].sum()), int(span[dense].sum())
         self.scanned_tiles, self.scanned_bytes = len(scanned), int(weights[scanned].sum())
-        self._rank(np.concatenate([scanned, np.flatnonzero(~is_scanned & ~routed)]))
+        self._rank(np.concatenate([scanned, np.flatnonzero(~is_scanned & dense)]))
 
         # Routed tiles are not ranked, and have no home: they pass through the slots of a cache.
         self.routed_tiles, self.routed_bytes = int(routed.sum()), int(weights[routed].sum())
-        self.slot_bytes = int(span[routed].max(initial=0))
         experts = 1 + max((matrix.expert for matrix in matrices), default=-1)
         self.expert_matrices: list[list[int]] = [[] for _ in range(experts)]
         for number, matrix in enumerate(matrices):
-            if matrix.expert >= 0:
+            if matrix.expert >= 0 and not matrix.foreign:
                 self.expert_matrices[matrix.expert].append(number)
 
     def _rank(self, ranked: Integers) -> None:

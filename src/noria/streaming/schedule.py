@@ -12,7 +12,7 @@ class Schedule:
         self._first_tile = tiling.first_tile
         self._matrix_of = tiling.matrix
         self._default = [i for i, matrix in enumerate(tiling.matrices) if matrix.scanned]
-        towers = [not (m.scanned or m.table or m.expert >= 0) for m in tiling.matrices]
+        towers = [not (m.scanned or m.table or m.foreign or m.expert >= 0) for m in tiling.matrices]
         self._recorded = {ENCODING: [i for i, is_tower in enumerate(towers) if is_tower]}
         self._order = self._default
         self._used: list[int] | None = None  # by the pass under way

@@ -177,7 +177,9 @@ class Supply:
 
     def fill(self, out: torch.Tensor, parts: Sequence[Part], scheduled: bool) -> None:
         """Copies rows into `out`. If `scheduled`, the next pass prefetches them."""
-        if self.stage:
+        if self.tiling.matrices[parts[0].matrix].owner >= 0:  # most rows are other ranks'
+            scheduled = False
+        elif self.stage:
             self.stage.device.assemble(out, self._runs(self.stage, parts))
             return
         for part in parts:

@@ -1,0 +1,76 @@
+"""Joins a Ray cluster, or starts one that stays within this machine. docs/parallel.md says why."""
+
+import contextlib
+import importlib.util
+import logging
+import os
+import secrets
+import socket
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+from noria.errors import NoriaError, first_line
+from noria.sizes import MIB
+
+_STORE_BYTES = 256 * MIB  # only rows pass through it
+_QUIETLY = {"log_to_driver": False, "logging_level": logging.CRITICAL}
+
+
+def check_address(address: str) -> None:
+    """Ray itself would go on trying for minutes."""
+    if importlib.util.find_spec("ray") is None:
+        raise NoriaError("--ray needs Ray. Install it with `pip install 'noria[ray]'`.")
+    if address in ("local", "auto"):
+        return
+    host, _, port = address.rpartition(":")
+    if not (host and "/" not in host and port.isdecimal() and int(port) < 2**16):
+        raise NoriaError(
+            f"--ray cannot be {address!r}. Give local, auto, or the head's HOST:PORT, and run the "
+            "command on one of the cluster's machines."
+        )
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+    except (OSError, UnicodeError) as error:
+        raise NoriaError(
+            f"No Ray cluster answers at {address}: {first_line(error)}. Start one with "
+            "`ray start --head`, or give --ray local."
+        ) from None
+
+
+@contextlib.contextmanager
+def connected(address: str) -> Iterator[None]:
+    """For the command, since Ray reads its settings from the environment as it is imported."""
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ.setdefault("RAY_DATA_DISABLE_PROGRESS_BARS", "1")
+    if address == "local":
+        # Despite its name, this makes Ray use loopback on Linux too.
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        # Otherwise any user of this machine could run code through its ports.
+        os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
+    import ray
+    import ray.data
+
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+    with contextlib.ExitStack() as stack:
+        settings: dict[str, Any] = dict(_QUIETLY)
+        if address == "local":
+            folder = tempfile.TemporaryDirectory(prefix="noria-", ignore_cleanup_errors=True)
+            settings["_temp_dir"] = stack.enter_context(folder)
+            settings |= {"include_dashboard": False, "object_store_memory": _STORE_BYTES}
+        stack.callback(ray.shutdown)
+        try:
+            with _without_api_server():
+                ray.init(address, **settings)
+        except Exception as error:  # Ray raises bare ones too
+            raise NoriaError(f"Cannot use Ray at {address}: {first_line(error)}.") from error
+        yield
+
+
+def _without_api_server() -> contextlib.AbstractContextManager[object]:
+    """That process holds the usage module, which probes clouds' metadata even when disabled.
+
+    Ray has no option to leave it out. If a later Ray renames it, this fails rather than start it.
+    """
+    return mock.patch("ray._private.node.Node.start_api_server")

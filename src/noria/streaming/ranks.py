@@ -1,0 +1,157 @@
+"""The processes that share one model, and all that passes between them, over torch.distributed."""
+
+import atexit
+import contextlib
+import os
+import sys
+import zlib
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from torch import distributed as dist
+
+from noria.errors import NoriaError, first_line
+
+T = TypeVar("T")
+
+_TIMEOUT_SECONDS = 600
+_LOADING = timedelta(days=2)  # another rank may have a model to download
+
+
+class Ranks:
+    """Every rank must call the same methods in the same order. One thread at a time may."""
+
+    def __init__(self) -> None:
+        self._timeout = _timeout()
+        self._groups: dict[str, Any] = {}
+        self._is_closed = False
+        if not dist.is_available():
+            raise NoriaError("This build of torch has no torch.distributed. Install one that has.")
+        if not dist.is_initialized():
+            self._start()
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        with self.together():
+            self._groups["cpu"] = dist.new_group(backend="gloo", timeout=self._timeout)
+            self._groups["loading"] = dist.new_group(backend="gloo", timeout=_LOADING)
+
+    def _start(self) -> None:
+        if not {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+            raise NoriaError(
+                "Tensor parallelism needs a process for each rank. Start them with torchrun, as "
+                "in: torchrun --nproc-per-node 2 -m noria run MODEL PROMPT --tensor-parallel"
+            )
+        if os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"]:
+            # On one machine, activations need no port that another could reach.
+            loopback = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
+            for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if loopback else ():
+                os.environ.setdefault(name, loopback or "")
+        try:
+            dist.init_process_group("gloo", timeout=self._timeout)
+        except (RuntimeError, ValueError) as error:
+            raise NoriaError(
+                f"Cannot reach the other ranks: {first_line(error)}. Check that they have started, "
+                "and that GLOO_SOCKET_IFNAME names the network between them."
+            ) from error
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+
+    def use(self, device: torch.device) -> None:
+        """Results on CUDA and XPU cards then pass from card to card. Others go through RAM."""
+        if device.type in ("cuda", "xpu"):
+            torch.accelerator.set_device_index(device)
+            with self.together():
+                backend = dist.get_default_backend_for_device(device)
+                self._groups[device.type] = dist.new_group(backend=backend, timeout=self._timeout)
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """Around a step that the others count on. If it fails here, they are told by hanging up."""
+        if self._is_closed:
+            raise NoriaError("The ranks have parted, after an error. Load the model again on each.")
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
+
+    @contextlib.contextmanager
+    def _talking(self) -> Iterator[None]:
+        # gloo's threads write to the tensors, which inference mode would forbid.
+        with self.together(), torch.inference_mode(False):
+            try:
+                yield
+            except RuntimeError as error:
+                if isinstance(error, torch.OutOfMemoryError):
+                    raise
+                reason = "did not answer in time" if "Timed out" in str(error) else "has stopped"
+                raise NoriaError(
+                    f"Another rank {reason}, so rank {self.rank} cannot go on. See that rank's "
+                    "output, and start them all again."
+                ) from error
+
+    def gather(self, own: torch.Tensor) -> torch.Tensor:
+        """Every rank's tensor, of one shape, along a new first axis."""
+        with self._talking():
+            kind = own.device.type if own.device.type in self._groups else "cpu"
+            sent = own if kind == own.device.type else own.cpu()
+            out = torch.empty(self.size, *own.shape, dtype=own.dtype, device=sent.device)
+            dist.all_gather(list(out), sent.contiguous(), self._groups[kind])
+            return out.to(own.device)
+
+    def total(self, own: torch.Tensor) -> torch.Tensor:
+        """The sum over the ranks. It may write to `own`."""
+        with self._talking():
+            kind = own.device.type if own.device.type in self._groups else "cpu"
+            sums = own if kind == own.device.type else own.cpu()
+            sums = sums.clone() if sums.is_inference() else sums.contiguous()
+            dist.all_reduce(sums, group=self._groups[kind])
+            return sums.to(own.device)
+
+    def first(self, value: T) -> T:
+        """Rank 0's."""
+        with self._talking():
+            values = [value]
+            dist.broadcast_object_list(values, 0, self._groups["cpu"])
+            return values[0]
+
+    def after_loading(self, value: T) -> list[T]:
+        """Every rank's, however long it takes them."""
+        with self._talking():
+            values: list[Any] = [None] * self.size
+            dist.all_gather_object(values, value, self._groups["loading"])
+            return values
+
+    def confirm(self, what: str, value: object) -> None:
+        """Ranks that have drifted apart would join shares of different products."""
+        own = torch.tensor([zlib.crc32(repr((what, value)).encode())], device="cpu")
+        if len(set(self.gather(own).flatten().tolist())) > 1:
+            raise NoriaError(
+                f"The ranks have different {what}. Each must make the same calls of the model, "
+                "with the same inputs."
+            )
+
+    def share_random_state(self, device: torch.device) -> None:
+        """So that all sample, and drop out, as rank 0 does."""
+        for kind in dict.fromkeys(("cpu", device.type)):
+            module: Any = torch if kind == "cpu" else torch.get_device_module(device)
+            with self._talking():
+                state = module.get_rng_state()
+                dist.broadcast(state, 0, self._groups["cpu"])
+            module.set_rng_state(state)
+
+    def close(self) -> None:
+        self._is_closed = True
+        while self._groups:
+            group = self._groups.popitem()[1]
+            if dist.is_initialized():
+                dist.destroy_process_group(group)
+
+
+def _timeout() -> timedelta:
+    text = os.environ.get("NORIA_RANK_TIMEOUT", str(_TIMEOUT_SECONDS))
+    if not (text.isdecimal() and 0 < int(text) < 10**8):
+        raise NoriaError(f"NORIA_RANK_TIMEOUT cannot be {text!r}. Give a number of seconds.")
+    return timedelta(seconds=int(text))

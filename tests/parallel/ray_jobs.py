@@ -1,0 +1,75 @@
+"""Runs and disturbs a job on a local Ray, for test_ray.py. It needs a network namespace to itself.
+
+It prints what it saw as JSON.
+"""
+
+import contextlib
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+
+def lines_in(path):
+    return path.read_bytes().count(b"\n") if path.exists() else 0
+
+
+def wait_until(condition, seconds=240):
+    end = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < end, "it never happened"
+        time.sleep(0.02)
+    return value
+
+
+def at_work(driver):
+    found = []
+    for child in driver.children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if "MapWorker" in (title := " ".join(child.cmdline())) and ".submit" in title:
+                found.append(child)
+    return found
+
+
+def unroutable_packets():
+    """The kernel counts each attempt to reach an address that this namespace has no route to."""
+    names, values = Path("/proc/net/snmp").read_text().splitlines()[:2]
+    count = int(values.split()[names.split().index("OutNoRoutes")])
+    if (six := Path("/proc/net/snmp6")).exists():
+        count += int(six.read_text().split("Ip6OutNoRoutes")[1].split()[0])
+    return count
+
+
+def is_alive(process):
+    with contextlib.suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def main(victim, output, *arguments):
+    assert list(psutil.net_if_addrs()) == ["lo"]
+    command = [sys.executable, "-m", "noria", "batch", *arguments, "-o", output, "--json"]
+    output = Path(output)
+    before = lines_in(output)
+    driver = psutil.Popen([*command, "--ray", "local", "--workers", "2"], stdout=subprocess.PIPE)
+    try:
+        wait_until(lambda: driver.poll() is not None or lines_in(output) > before)
+        workers = wait_until(lambda: len(found := at_work(driver)) == 2 and found, 60)
+        family = driver.children(recursive=True)
+        listening = {c.laddr.ip for c in psutil.net_connections() if c.status == "LISTEN"}
+        (driver if victim == "driver" else workers[0]).kill()
+        seen = {"lines": lines_in(output), "listening": sorted(listening)}
+        seen["code"] = driver.wait(300)
+        wait_until(lambda: not any(map(is_alive, family)), 60)
+    finally:
+        if driver.poll() is None:
+            driver.kill()
+    seen["report"] = json.loads(driver.stdout.read() or "null")
+    print(json.dumps(seen | {"unroutable": unroutable_packets()}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,93 @@
+"""Batch jobs on a real Ray, always in a network namespace that has only loopback."""
+
+import ipaddress
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+import noria
+from noria.cluster.connection import check_address
+from tests.isolated import isolated, require_isolation
+
+ROWS = 1500
+SETTINGS = {"max_tokens": 3, "temperature": 1.0}
+OPTIONS = "--max-tokens", 3, "--temperature", 1
+
+
+@pytest.fixture
+def source(tmp_path):
+    require_isolation()
+    rows = [json.dumps({"text": f"Row {n}"}) if n != 700 else "{broken" for n in range(ROWS)]
+    (tmp_path / "in.jsonl").write_text("\n".join(rows))
+    return tmp_path / "in.jsonl"
+
+
+def run(*command):
+    with tempfile.TemporaryDirectory() as short:  # a killed driver leaves Ray's folder behind
+        return subprocess.run(
+            isolated(sys.executable, "-m", *command),
+            capture_output=True,
+            text=True,
+            cwd=Path(__file__).parents[2],
+            env=os.environ | {"TMPDIR": short},
+            timeout=600,
+        )
+
+
+def disturbed(victim, llama, source, out):
+    done = run("tests.parallel.ray_jobs", victim, out, llama, source, *OPTIONS)
+    assert done.returncode == 0, done.stderr
+    seen = json.loads(done.stdout)
+    assert seen["lines"] < ROWS, "the kill came too late to show anything"
+    assert seen["unroutable"] == 0
+    for address in map(ipaddress.ip_address, seen["listening"]):
+        assert (getattr(address, "ipv4_mapped", None) or address).is_loopback, seen["listening"]
+    return seen
+
+
+def alone(llama, source, out, **limit):
+    noria.run_batch(noria.load(llama), source, out, **SETTINGS, **limit)
+    return out.read_bytes()
+
+
+def test_a_job_begun_alone_survives_a_killed_worker_and_gives_the_same_output(llama, source):
+    out = source.with_name("out.jsonl")
+    alone(llama, source, out, limit=10)
+    seen = disturbed("worker", llama, source, out)
+    assert seen["code"] == 0
+    assert [seen["report"][name] for name in ("done", "computed", "errors")] == [ROWS, ROWS - 10, 1]
+    assert out.read_bytes() == alone(llama, source, source.with_name("alone.jsonl"))
+
+
+@pytest.mark.slow
+def test_a_job_whose_driver_is_killed_goes_on_with_ray_and_then_without(llama, source):
+    out = source.with_name("out.jsonl")
+    assert disturbed("driver", llama, source, out)["code"] != 0
+    options = *OPTIONS, "--ray", "local", "--limit", ROWS - 100, "--json"
+    done = run("noria", "batch", llama, source, "-o", out, *options)
+    assert 0 < json.loads(done.stdout)["computed"] < ROWS - 100, done.stderr
+    assert alone(llama, source, out) == alone(llama, source, source.with_name("alone.jsonl"))
+
+
+@pytest.mark.slow
+def test_a_workers_refusal_is_the_commands_one_message(llama, source):
+    options = "-o", source.with_name("out.jsonl"), "--ray", "local", "--memory", "100MiB"
+    done = run("noria", "batch", llama, source, *options)
+    assert done.returncode == 1 and "Traceback" not in done.stderr, done.stderr
+    assert "error: On a worker at 127.0.0.1: The memory budget is too small" in done.stderr
+
+
+def test_an_address_where_nothing_answers_is_refused_at_once(llama, source):
+    done = run("noria", "batch", llama, source, "-o", "out.jsonl", "--ray", "127.0.0.1:6379")
+    assert done.returncode == 1 and "No Ray cluster answers at 127.0.0.1:6379" in done.stderr
+
+
+@pytest.mark.parametrize("address", ["", "head", "ray://head:10001", ":1", "head:99999"])
+def test_other_forms_of_address_are_refused(address):
+    with pytest.raises(noria.NoriaError, match="Give local, auto, or the head's HOST:PORT"):
+        check_address(address)

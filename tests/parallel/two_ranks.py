@@ -1,0 +1,117 @@
+"""What each of two ranks does for test_ranks.py. It saves what every case gave, or its error."""
+
+import os
+import sys
+import traceback
+from pathlib import Path
+
+import torch
+
+import noria
+from noria.generation.answer import answer
+from tests.checkpoints import memory_for, prefill_and_decode, token_ids
+
+RANK = int(os.environ.get("RANK", 0))
+REPEATING = [5, 6, 7, 8] * 6
+
+
+def load(folder, shares=(0.15, 0.3), **arguments):
+    """Their budgets differ, and so what they keep."""
+    memory = memory_for(folder, shares[RANK], "float32") + 2**17
+    return noria.load(folder, memory=memory, dtype="float32", tensor_parallel=True, **arguments)
+
+
+def refusal(call):
+    try:
+        call()
+    except noria.NoriaError as error:
+        return str(error)
+    return "it was not refused"
+
+
+def bytes_for_tokens(model):
+    ids = token_ids(24)
+    cache = model(ids[:, :4], logits_to_keep=1).cache
+    before = noria.stats(model).bytes_read
+    for place in range(4, 24):
+        model(ids[:, place : place + 1], cache=cache)
+    return noria.stats(model).bytes_read - before
+
+
+def gradient(model):
+    x = model.get_input_embeddings()(token_ids(5)).clone().requires_grad_()
+    model(inputs_embeds=x).logits.square().mean().backward()
+    return x.grad
+
+
+def logits(root):
+    return {
+        folder.name: prefill_and_decode(load(folder), token_ids())
+        for folder in sorted((root / "kinds").iterdir())
+    }
+
+
+def reads(root):
+    found = {}
+    for folder in sorted((root / "large").iterdir()):
+        half = memory_for(folder, 0.25, "float32") // 2
+        model = noria.load(folder, memory=half, dtype="float32", tensor_parallel=True)
+        found[folder.name] = bytes_for_tokens(model)
+    return found
+
+
+def sampling(root):
+    model = load(root / "kinds/llama", draft="lookup")
+    torch.manual_seed(RANK)
+    sampled = model.generate(token_ids(), do_sample=True, max_new_tokens=12)[0].tolist()
+    torch.manual_seed(RANK)
+    by_engine = answer(model, REPEATING, 12, temperature=1.0).token_ids
+    return sampled, by_engine
+
+
+def drafted(root):
+    folder = root / "kinds/llama"
+    model = noria.load(folder, memory="32MiB", draft=folder, tensor_parallel=True)
+    return answer(model, REPEATING, 12, 0, stop_at_eos=False).token_ids
+
+
+def long_prompt(root):
+    model = load(root / "kinds/llama", (0.15, 20))
+    return model(token_ids(250), logits_to_keep=1).logits, noria.stats(model).passes
+
+
+def backward_and_copies(root):
+    model = load(root / "kinds/llama", (2, 2))
+    return gradient(model), model.lm_head.weight.clone()
+
+
+def refusals(root):
+    folder = root / "kinds/llama"
+    model = load(folder, (0.15, 40))
+    return {
+        "checkpoint": refusal(lambda: load(root / "other" if RANK else folder)),
+        "missing": refusal(lambda: noria.load(folder / ("x" * RANK), tensor_parallel=True)),
+        "tokens": refusal(lambda: model(token_ids(seed=RANK))),
+        "passes": refusal(lambda: model(token_ids(5 + RANK))),
+        "budget": refusal(lambda: model(token_ids(250), output_hidden_states=True)),
+        "afterwards": model(token_ids()).logits,
+    }
+
+
+def death(root):
+    """Rank 1 leaves in the middle of a pass. With 0, or torchrun would end the other itself."""
+    model = load(root / "kinds/llama")
+    if RANK:
+        model.model.layers[1].register_forward_hook(lambda *_: os._exit(0))
+    return refusal(lambda: model(token_ids()))
+
+
+if __name__ == "__main__":
+    root, results = Path(sys.argv[1]), {}
+    cases = logits, reads, sampling, drafted, long_prompt, backward_and_copies, refusals, death
+    for case in cases:
+        try:
+            results[case.__name__] = case(root)
+        except Exception:
+            traceback.print_exc()
+        torch.save(results, root / f"rank-{RANK}.pt")
