@@ -15,12 +15,16 @@ from noria.planning.footprint import PassShape
 from noria.planning.gradients import arrange, state_bytes
 
 
-def drops_scores(model: PreTrainedModel) -> bool:
-    """With dropout, torch's attention holds all of them."""
+def with_dropout(model: PreTrainedModel, shape: PassShape) -> PassShape:
+    """Its masks are kept for backward, and with it torch's attention holds all its scores."""
     config = model.config.get_text_config()
-    return model.training and any(
-        getattr(config, n, 0) for n in ("attention_dropout", "attn_pdrop")
+    scores = any(getattr(config, name, 0) for name in ("attention_dropout", "attn_pdrop"))
+    masks = any(
+        (isinstance(module, torch.nn.Dropout) and module.p and module.training)
+        or vars(module).get("lora_variant")
+        for module in model.modules()
     )
+    return shape._replace(eager=shape.eager or (model.training and scores), dropout=masks)
 
 
 class GradientCall:
@@ -34,7 +38,7 @@ class GradientCall:
         self.parameters = [p for p in model.parameters() if p.requires_grad]
         if shape.gradients:
             runtime.count_trainable(sum(parameter.nbytes for parameter in self.parameters))
-        shape = shape._replace(cached=False, eager=shape.eager or drops_scores(model))
+        shape = with_dropout(model, shape._replace(cached=False))
         may_chunk = shape.loss and shape.logit_tokens == shape.tokens and can_chunk(model)
         self._way = arrange(runtime.budget, shape, runtime.needs, may_chunk)
         self.is_possible = bool(self._layers)

@@ -13,7 +13,7 @@ from noria.kernels.choice import choose_kernels
 from noria.modeling.blueprint import Blueprint, draw_blueprint
 from noria.modeling.costs import make_budget, plain_bytes
 from noria.modeling.devices import absent_card, open_device
-from noria.modeling.gradients import drops_scores
+from noria.modeling.gradients import with_dropout
 from noria.modeling.loss import can_chunk
 from noria.modeling.options import Options, dtype_name
 from noria.modeling.passes import too_long
@@ -50,7 +50,7 @@ def plan_model(
     if options.is_training:
         shape = PassShape(1, context, context, context, False, loss=True, gradients=True)
         model = blueprint.skeleton.train()
-        shape = shape._replace(eager=drops_scores(model))
+        shape = with_dropout(model, shape)
         needs = max(
             needs, budget.needs(arrange(budget, shape, budget.needs, can_chunk(model)).shape)
         )

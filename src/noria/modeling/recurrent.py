@@ -13,6 +13,7 @@ class Recurrence(NamedTuple):
     scan_width: int = 0  # numbers for each token while a layer scans
     chunk: int = 1  # a prompt is padded to a multiple of this
     state_width: int = 0  # numbers for each sequence, between passes
+    saved: float = 2  # what backward needs of a scan, against its peak without gradients
 
 
 def recurrence(number: Callable[..., int], hidden: int, decays_by_channel: bool) -> Recurrence:
@@ -23,7 +24,8 @@ def recurrence(number: Callable[..., int], hidden: int, decays_by_channel: bool)
         heads = number("linear_num_value_heads", "linear_num_heads", "num_attention_heads")
         inner = heads * max(keys, number("linear_value_head_dim"))
         pairs = _DELTA_CHUNK * (4 * inner if decays_by_channel else 8 * heads)
-        return Recurrence(20 * inner + pairs, _DELTA_CHUNK, (keys + 16) * inner)
+        saved = 2 if decays_by_channel else 0.7
+        return Recurrence(20 * inner + pairs, _DELTA_CHUNK, (keys + 16) * inner, saved)
 
     state = number("state_size", "mamba_d_state", "ssm_state_size")
     heads = number("mamba_n_heads", "mamba_num_heads", "n_mamba_heads", "num_heads")

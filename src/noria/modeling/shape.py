@@ -92,6 +92,7 @@ def model_shape(
         ),
         scan_width=scan.scan_width,
         scan_chunk=scan.chunk,
+        scan_saved=scan.saved,
         state_width=scan.state_width,
         recurrent_only=recurrent_only if scan.state_width else 0,
         expanded_width=expanded_width,

@@ -26,6 +26,7 @@ class ModelShape:
     scan_width: int = 0  # numbers that a recurrent layer holds per token while it scans
     state_width: int = 0  # and per sequence, between passes
     scan_chunk: int = 1  # it pads a prompt to a multiple of this
+    scan_saved: float = 2  # what backward needs of a scan, against its peak without gradients
     recurrent_only: int = 0  # layers that keep no keys or values
     expanded_width: int = 0  # keys and values that attention makes of one token's latent cache
     index_heads: int = 0  # of a sparse attention's indexer, which scores every pair
@@ -50,6 +51,7 @@ class PassShape(NamedTuple):
     attentions: bool = False
     gradients: bool = False
     recomputed: bool = False  # backward computes each layer again, so one at a time is kept
+    dropout: bool = False  # or DoRA, which keeps as many more tensors for backward
     images: int = 0
     patches: int = 0  # in each image
     # Where Noria holds the KV cache itself, these bytes stand in for the estimates.
@@ -90,11 +92,14 @@ def activation_bytes(model: ModelShape, shape: PassShape) -> int:
     if shape.attentions:
         kept += tokens * shape.context * model.heads * item * model.layers
     if shape.gradients and shape.recomputed:
-        # What a layer saves, with an adapter's fp32 inputs and dropout, and then its gradients.
-        saved = model.hidden * (4 * item + 72) + model.widest * (6 * item + 20)
+        # What a layer saves, with an adapter's fp32 inputs, and the gradients on their way.
+        saved = model.hidden * (4 * item + 28) + model.widest * (3 * item + 14)
+        saved += (40 * model.hidden + 12 * model.widest) * shape.dropout
         saved += model.routed_experts * (4 * model.expert_inner + 4 * model.hidden) * item
-        layer = tokens * saved + 2 * _attention_bytes(model, shape) + 2 * scan
-        return 2 * stream + kept + max(layer, 2 * norm + logits + logits // 4)
+        attention = _attention_bytes(model, shape) * (1 + (model.eager or shape.eager))
+        mixers = attention, int(model.scan_saved * scan)
+        layer = tokens * saved + (max(mixers) if model.recurrent_only else sum(mixers))
+        return stream + kept + max(layer, 2 * norm + logits + logits // 4)
     if shape.gradients:
         kept += model.layers * (stream + 2 * layer)
     if model.tower and shape.images:

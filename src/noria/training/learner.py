@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from noria.modeling.gradients import drops_scores
+from noria.modeling.gradients import with_dropout
 from noria.modeling.loader import runtime_of
 from noria.modeling.loss import can_chunk
 from noria.planning.footprint import PassShape
@@ -70,10 +70,9 @@ class Learner:
 
     def _shape(self, rows: int, tokens: int) -> PassShape:
         model, runtime = self._model, self._runtime
-        shape = PassShape(rows, tokens, tokens, tokens, False, eager=drops_scores(model), loss=True)
-        return arrange(
-            runtime.budget, shape._replace(gradients=True), runtime.needs, can_chunk(model)
-        ).shape
+        shape = PassShape(rows, tokens, tokens, tokens, False, loss=True, gradients=True)
+        shape = with_dropout(model, shape)
+        return arrange(runtime.budget, shape, runtime.needs, can_chunk(model)).shape
 
     def _groups(self, examples: Sequence[Example]) -> Iterator[list[Example]]:
         """Those that share a pass. Padding is on the right, where no token sees it."""
