@@ -44,6 +44,8 @@ def load_with_draft(
             f"draft cannot be a {type(draft).__name__}. Give a model's hub id or folder, or "
             '"lookup", "self" or "none".'
         )
+    if options.ranks and options.ranks.rank and draft not in (None, "none"):
+        draft = "lookup"  # which loads nothing, and rank 0 does all the guessing
     if draft in (None, "none", "lookup"):
         model = load_model(name, options)
         if draft == "lookup":

@@ -5,6 +5,7 @@ It prints what it saw as JSON.
 
 import contextlib
 import json
+import socket
 import subprocess
 import sys
 import time
@@ -68,7 +69,10 @@ def main(victim, output, *arguments):
         if driver.poll() is None:
             driver.kill()
     seen["report"] = json.loads(driver.stdout.read() or "null")
-    print(json.dumps(seen | {"unroutable": unroutable_packets()}))
+    seen["unroutable"] = unroutable_packets()
+    with socket.socket() as probe:  # to show that the count works. The address is for documentation
+        assert probe.connect_ex(("192.0.2.1", 9)) and unroutable_packets() > seen["unroutable"]
+    print(json.dumps(seen))
 
 
 if __name__ == "__main__":

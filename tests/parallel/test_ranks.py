@@ -5,6 +5,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 
@@ -15,13 +16,14 @@ from noria.modeling.options import Options
 from tests.checkpoints import (
     edit_tensors,
     in_memory,
-    memory_for,
     prefill_and_decode,
     token_ids,
     write_checkpoint,
 )
+from tests.encodings.test_gptq_and_awq import write as write_gptq
 from tests.isolated import TORCHRUN, isolated, require_isolation
-from tests.parallel.two_ranks import REPEATING, bytes_for_tokens, gradient
+from tests.lora import write_adapter
+from tests.parallel.two_ranks import REPEATING, bytes_for_tokens, gradient, total_memory
 
 KINDS = {
     "gpt2": {},  # transposed, with biases and a tied head
@@ -45,6 +47,8 @@ def root(tmp_path_factory, llama):
     for family, settings in KINDS.items():
         write_checkpoint(root / "kinds" / family, family, **settings)
     compress(llama, root / "kinds/4bit", "4bit", Options())
+    write_adapter(llama, root / "adapter")
+    write_gptq(root / "gptq", "gptq4-reordered", {"quant_method": "gptq", "group_size": 64})
     edit_tensors(
         shutil.copytree(llama, root / "other"),
         lambda tensors: tensors | {"lm_head.weight": -tensors["lm_head.weight"]},
@@ -75,7 +79,7 @@ def test_two_ranks_give_the_logits_of_one_process(root, both, kind):
 @pytest.mark.parametrize("kind", ["dense", "moe", "4bit"])
 def test_each_reads_about_half_of_what_one_process_reads_in_both_budgets(root, both, kind):
     folder = root / "large" / kind
-    alone = noria.load(folder, memory=memory_for(folder, 0.25, "float32"), dtype="float32")
+    alone = noria.load(folder, memory=total_memory(folder), dtype="float32")
     whole = bytes_for_tokens(alone)
     assert all(0.45 < results["reads"][kind] / whole <= 0.55 for results in both)
 
@@ -90,7 +94,27 @@ def test_both_sample_what_one_process_would_with_the_first_ranks_seed(both, refe
 
 def test_a_draft_model_changes_no_token(both, model):
     plain = answer(model, REPEATING, 12, 0, stop_at_eos=False).token_ids
-    assert both[0]["drafted"] == both[1]["drafted"] == plain
+    for tokens, accepted in (results["drafted"] for results in both):
+        assert tokens == plain and accepted > 5
+
+
+def test_bf16_an_adapter_a_device_and_gptq(root, both, reference, llama):
+    ids, found = token_ids(), both[1]["other_forms"]
+    exact = prefill_and_decode(reference, ids)
+    rounded = prefill_and_decode(in_memory(llama, torch.bfloat16), ids)
+    assert (found["bf16"] - exact).norm() <= 1.5 * (rounded - exact).norm()
+    alone = {
+        "device": reference,
+        "adapter": peft.PeftModel.from_pretrained(in_memory(llama), root / "adapter"),
+        "gptq": noria.load(root / "gptq/quantised", dtype="float32"),
+    }
+    for name, model in alone.items():
+        torch.testing.assert_close(found[name], prefill_and_decode(model, ids), atol=1e-4, rtol=0)
+
+
+def test_a_rank_that_fails_and_lives_on_hangs_up(both):
+    assert "Another rank has stopped" in both[0]["failure"]
+    assert "Load the model again" in both[1]["failure"]
 
 
 def test_a_long_prompt_is_cut_for_the_smaller_budget_on_both(both, reference):
@@ -111,7 +135,7 @@ def test_ranks_that_differ_are_refused_on_both(both, reference):
     first, second = (results["refusals"] for results in both)
     for found in (first, second):
         assert "Rank 1 has another checkpoint than rank 0" in found["checkpoint"]
-        assert "different tokens" in found["tokens"]
+        assert "different tokens" in found["tokens"] and "masks" in found["mask"]
         assert "different passes" in found["passes"]
         expected = reference(token_ids()).logits
         torch.testing.assert_close(found["afterwards"], expected, atol=1e-4, rtol=0)

@@ -14,7 +14,7 @@ import noria
 from noria.cluster.connection import check_address
 from tests.isolated import isolated, require_isolation
 
-ROWS = 1500
+ROWS = 3000
 SETTINGS = {"max_tokens": 3, "temperature": 1.0}
 OPTIONS = "--max-tokens", 3, "--temperature", 1
 
@@ -55,22 +55,22 @@ def alone(llama, source, out, **limit):
     return out.read_bytes()
 
 
-def test_a_job_begun_alone_survives_a_killed_worker_and_gives_the_same_output(llama, source):
+def test_a_job_begun_alone_survives_a_killed_driver_and_a_killed_worker(llama, source):
     out = source.with_name("out.jsonl")
     alone(llama, source, out, limit=10)
-    seen = disturbed("worker", llama, source, out)
-    assert seen["code"] == 0
-    assert [seen["report"][name] for name in ("done", "computed", "errors")] == [ROWS, ROWS - 10, 1]
+    first = disturbed("driver", llama, source, out)
+    second = disturbed("worker", llama, source, out)
+    assert first["code"] != 0 and second["code"] == 0
+    assert (second["report"]["done"], second["report"]["errors"]) == (ROWS, 1)
+    assert 0 < second["report"]["computed"] <= ROWS - first["lines"]
     assert out.read_bytes() == alone(llama, source, source.with_name("alone.jsonl"))
 
 
 @pytest.mark.slow
-def test_a_job_whose_driver_is_killed_goes_on_with_ray_and_then_without(llama, source):
+def test_a_cluster_of_two_nodes_begins_a_job_that_ends_without_ray(llama, source):
     out = source.with_name("out.jsonl")
-    assert disturbed("driver", llama, source, out)["code"] != 0
-    options = *OPTIONS, "--ray", "local", "--limit", ROWS - 100, "--json"
-    done = run("noria", "batch", llama, source, "-o", out, *options)
-    assert 0 < json.loads(done.stdout)["computed"] < ROWS - 100, done.stderr
+    done = run("tests.parallel.two_nodes", llama, source, "-o", out, *OPTIONS, "--limit", 600)
+    assert json.loads(done.stdout or "{}").get("computed") == 600, done.stderr
     assert alone(llama, source, out) == alone(llama, source, source.with_name("alone.jsonl"))
 
 

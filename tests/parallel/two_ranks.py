@@ -1,5 +1,6 @@
 """What each of two ranks does for test_ranks.py. It saves what every case gave, or its error."""
 
+import contextlib
 import os
 import sys
 import traceback
@@ -9,7 +10,10 @@ import torch
 
 import noria
 from noria.generation.answer import answer
+from noria.generation.drafter import choose_likeliest
+from noria.generation.speculation import Guess
 from tests.checkpoints import memory_for, prefill_and_decode, token_ids
+from tests.simulated import SimulatedDevice, budgets
 
 RANK = int(os.environ.get("RANK", 0))
 REPEATING = [5, 6, 7, 8] * 6
@@ -38,6 +42,11 @@ def bytes_for_tokens(model):
     return noria.stats(model).bytes_read - before
 
 
+def total_memory(folder):
+    """About the least that two ranks run in."""
+    return 2 * memory_for(folder, 0.08, "float32")
+
+
 def gradient(model):
     x = model.get_input_embeddings()(token_ids(5)).clone().requires_grad_()
     model(inputs_embeds=x).logits.square().mean().backward()
@@ -54,7 +63,7 @@ def logits(root):
 def reads(root):
     found = {}
     for folder in sorted((root / "large").iterdir()):
-        half = memory_for(folder, 0.25, "float32") // 2
+        half = total_memory(folder) // 2
         model = noria.load(folder, memory=half, dtype="float32", tensor_parallel=True)
         found[folder.name] = bytes_for_tokens(model)
     return found
@@ -72,11 +81,49 @@ def sampling(root):
 def drafted(root):
     folder = root / "kinds/llama"
     model = noria.load(folder, memory="32MiB", draft=folder, tensor_parallel=True)
-    return answer(model, REPEATING, 12, 0, stop_at_eos=False).token_ids
+    if not RANK:  # it finds that guesses do not pay for a model that fits
+        model._noria_speculator._guess = scripted(model._noria_speculator._drafter)
+    tokens = answer(model, REPEATING, 12, 0, stop_at_eos=False).token_ids
+    return tokens, noria.stats(model).accepted_tokens
+
+
+def scripted(drafter):
+    def guess(rows, *_):
+        guesses = drafter.guesses(rows[0].tokens, choose_likeliest)
+        return [[Guess(next(guesses)[0], 0.9, ()) for _ in range(min(3, rows[0].room))]]
+
+    return lambda rows, *rest: guess(rows) if rows else []
+
+
+def other_forms(root):
+    folder, ids = root / "kinds/llama", token_ids()
+    device = SimulatedDevice(copy_delay=0, compute_delay=0)
+    sizes = budgets(folder, device, 0.2, 0.2)
+    sizes["device_memory"] += 2**17
+    models = {
+        "bf16": noria.load(folder, dtype="bfloat16", tensor_parallel=True),
+        "adapter": noria.load(folder, adapter=root / "adapter", tensor_parallel=True),
+        "device": noria.load(folder, device=device, tensor_parallel=True, **sizes),
+        "gptq": noria.load(root / "gptq/quantised", dtype="float32", tensor_parallel=True),
+    }
+    return {name: prefill_and_decode(model, ids) for name, model in models.items()}
+
+
+def failure(root):
+    """Outside any product, and rank 1 lives on."""
+    model = load(root / "kinds/llama")
+    if RANK:
+        model.model.layers[1].register_forward_hook(lambda *_: 1 / 0)
+        with contextlib.suppress(ZeroDivisionError):
+            model(token_ids())
+    return refusal(lambda: model(token_ids()))
 
 
 def long_prompt(root):
-    model = load(root / "kinds/llama", (0.15, 20))
+    model = load(root / "kinds/llama", (0.6, 20))
+    kept = [model(token_ids(100), logits_to_keep=1)]
+    if not RANK:  # so that their caches differ too
+        kept.clear()
     return model(token_ids(250), logits_to_keep=1).logits, noria.stats(model).passes
 
 
@@ -92,7 +139,8 @@ def refusals(root):
         "checkpoint": refusal(lambda: load(root / "other" if RANK else folder)),
         "missing": refusal(lambda: noria.load(folder / ("x" * RANK), tensor_parallel=True)),
         "tokens": refusal(lambda: model(token_ids(seed=RANK))),
-        "passes": refusal(lambda: model(token_ids(5 + RANK))),
+        "mask": refusal(lambda: model(token_ids(3), attention_mask=torch.tensor([[RANK, 1, 1]]))),
+        "passes": refusal(lambda: model(token_ids(5), logits_to_keep=RANK)),
         "budget": refusal(lambda: model(token_ids(250), output_hidden_states=True)),
         "afterwards": model(token_ids()).logits,
     }
@@ -108,8 +156,8 @@ def death(root):
 
 if __name__ == "__main__":
     root, results = Path(sys.argv[1]), {}
-    cases = logits, reads, sampling, drafted, long_prompt, backward_and_copies, refusals, death
-    for case in cases:
+    cases = logits, other_forms, reads, sampling, drafted, long_prompt, backward_and_copies
+    for case in (*cases, refusals, failure, death):
         try:
             results[case.__name__] = case(root)
         except Exception:

@@ -76,10 +76,6 @@ class Job:
         answers.run(self.pending(), commit)
         return self.finish()
 
-    @property
-    def rows_left(self) -> int:
-        return max(0, min(self._input.count, self._limit or 2**62) - self._journal.done)
-
     def pending(self) -> Iterator[tuple[int, Row]]:
         rows = enumerate(itertools.islice(self._input.rows(), self._limit))
         return ((number, row) for number, row in rows if not self._journal.has(number))

@@ -56,7 +56,9 @@ def connected(address: str) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         settings: dict[str, Any] = dict(_QUIETLY)
         if address == "local":
-            folder = tempfile.TemporaryDirectory(prefix="noria-", ignore_cleanup_errors=True)
+            # Ray's sockets lie deep within it, and a socket's path has about 100 bytes at most.
+            parent = "/tmp" if os.name == "posix" and len(tempfile.gettempdir()) > 20 else None
+            folder = tempfile.TemporaryDirectory("", "noria-", parent, ignore_cleanup_errors=True)
             settings["_temp_dir"] = stack.enter_context(folder)
             settings |= {"include_dashboard": False, "object_store_memory": _STORE_BYTES}
         stack.callback(ray.shutdown)

@@ -1,15 +1,18 @@
 """Hands a job's rows to workers through Ray Data. Only this process writes the journal."""
 
+import contextlib
 import itertools
 import math
 import pickle
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import ray
-from ray.util.queue import Queue
+from ray.exceptions import RayError
+from ray.util.queue import Empty, Queue
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from noria.batch.job import BatchReport, Job
@@ -17,8 +20,10 @@ from noria.cluster.worker import Loading, Update, Worker
 from noria.errors import NoriaError
 from noria.modeling.devices import names_the_cpu
 
-_BLOCK_ROWS = 256  # enough to fill a worker's passes
-_RETRIES = 3  # of a block whose worker died
+# Rows in a block. Passes thin out at its end, and it is all run again if its worker dies.
+_LEAST_ROWS, _MOST_ROWS = 256, 2048
+_RETRIES = 3
+_PATIENCE_SECONDS = 120
 
 
 class Totals(NamedTuple):
@@ -54,23 +59,57 @@ def _updates(job: Job, loading: Loading, workers: int | None) -> Iterator[Update
                 pass
             failure = None
         except Exception as error:  # of Ray's many kinds
-            lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-            failure = NoriaError(
-                f"The job failed on Ray ({type(error).__name__}: {''.join(lines[-1:])[:300]}). "
-                "Finished rows are kept, and the same command goes on from them."
-            )
+            failure = _explained(error)
         if not has_ended.is_set():
-            queue.put(failure)
+            with contextlib.suppress(RayError):
+                queue.put(failure)
 
     has_ended = threading.Event()
     threading.Thread(target=execute, name="noria-ray", daemon=True).start()
     try:
-        while isinstance(message := queue.get(), Update):
-            yield message
+        message = _first_message(queue)
+        while isinstance(message, Update | Warning):
+            if isinstance(message, Warning):
+                warnings.warn(message, stacklevel=2)
+            else:
+                yield message
+            message = queue.get()
+    except RayError as error:
+        raise _explained(error) from error
     finally:
         has_ended.set()
     if message:
         raise message
+
+
+def _first_message(queue: Queue) -> Any:
+    with contextlib.suppress(Empty):
+        return queue.get(timeout=_PATIENCE_SECONDS)
+    warnings.warn(
+        "No worker is ready yet. They may be downloading the model, or waiting for CPUs or GPUs "
+        "that another job holds, which `ray status` shows.",
+        stacklevel=2,
+    )
+    return queue.get()
+
+
+def _explained(error: Exception) -> NoriaError:
+    last = "".join(str(error).strip().splitlines()[-1:]).strip()[:300]
+    return NoriaError(
+        f"The job failed on Ray ({type(error).__name__}: {last}). Finished rows are kept, and the "
+        "same command goes on from them."
+    )
+
+
+def _blocks(job: Job, workers: int) -> Iterator[bytes]:
+    """They shrink as the job goes on, so that the workers end together."""
+    left, rows = sum(1 for _ in job.pending()), job.pending()
+    least = min(_LEAST_ROWS, math.ceil(left / workers))
+    while True:  # with no row left, a worker must still say whether the model is the job's
+        size = max(least, min(_MOST_ROWS, left // (2 * workers)))
+        yield pickle.dumps(list(itertools.islice(rows, size)))
+        if (left := left - size) <= 0:
+            return
 
 
 def _dataset(job: Job, loading: Loading, workers: int | None, queue: Queue) -> Any:
@@ -87,11 +126,7 @@ def _dataset(job: Job, loading: Loading, workers: int | None, queue: Queue) -> A
     nodes = [node for node in nodes if node.get("GPU") or not cards]
     workers = workers or cards or len(nodes)
 
-    size = min(_BLOCK_ROWS, math.ceil(job.rows_left / workers))
-    rows = job.pending()
-    blocks = iter(lambda: list(itertools.islice(rows, max(1, size))), [])
-    # With no row left, a worker must still say whether the model is the job's.
-    items = [{"rows": pickle.dumps(block)} for block in blocks] or [{"rows": pickle.dumps([])}]
+    items = [{"rows": block} for block in _blocks(job, workers)]
     workers = min(workers, len(items))
 
     together = math.ceil(workers / len(nodes))
@@ -106,5 +141,6 @@ def _dataset(job: Job, loading: Loading, workers: int | None, queue: Queue) -> A
         num_cpus=math.floor(cpus) or math.floor(100 * cpus) / 100,
         num_gpus=1 if cards else 0,
         scheduling_strategy="SPREAD",
+        max_restarts=_RETRIES,
         max_task_retries=_RETRIES,
     )

@@ -1,6 +1,7 @@
 """One of Ray's actors: it loads the model once, and sends back the rows that each pass finishes."""
 
 import pickle
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -38,11 +39,14 @@ class Worker:
         system.map_large_allocations()
         torch.set_num_threads(loading.threads or system.cores_for(loading.options.processes))
         try:
-            self._model = load_all(loading.model, loading.options, None, loading.adapter)
-            self._answers = Answers(self._model, brief)
+            with warnings.catch_warnings(record=True) as caught:
+                self._model = load_all(loading.model, loading.options, None, loading.adapter)
+                self._answers = Answers(self._model, brief)
         except NoriaError as error:
             self._fail(error)
         else:
+            for warning in caught:
+                updates.put(UserWarning(f"On a worker: {warning.message}"))
             self._send([])
 
     def __call__(self, block: dict[str, Any]) -> dict[str, Any]:

@@ -24,7 +24,7 @@ from noria.modeling.guards import guard_model
 from noria.modeling.history import Handles
 from noria.modeling.keys import Binding
 from noria.modeling.options import Options
-from noria.modeling.parallel import agree, watch_inputs
+from noria.modeling.parallel import agree
 from noria.modeling.passes import watch_passes
 from noria.modeling.rotary import adaptive_rotaries
 from noria.modeling.runtime import Runtime, explaining_out_of_memory
@@ -83,8 +83,6 @@ def load_model(name: str | os.PathLike[str] | Source, options: Options) -> PreTr
     runtime.rotaries, runtime.rotary_limit = adaptive_rotaries(model)
     runtime.fingerprint = functools.partial(fingerprint, source.folder, blueprint.files)
     watch_passes(model, runtime)
-    if ranks:
-        watch_inputs(model, runtime, ranks)
     guard_model(model, blueprint.dtype, runtime.device, source.name)
     model.name_or_path = model.config.name_or_path = source.name
     vars(model)["_noria"] = runtime

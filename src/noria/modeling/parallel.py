@@ -8,18 +8,15 @@ import contextlib
 import importlib.metadata
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
 
 import torch
 import transformers
-from transformers import PreTrainedModel
 
 from noria.checkpoint.fingerprint import fingerprint
 from noria.errors import NoriaError
 from noria.modeling.blueprint import Blueprint
 from noria.modeling.devices import card_for_rank
 from noria.modeling.options import Options, dtype_name
-from noria.modeling.runtime import Runtime
 from noria.planning.budget import Budget
 from noria.streaming.ranks import Ranks
 
@@ -62,11 +59,3 @@ def require_same(ranks: Ranks, facts: Mapping[str, object]) -> None:
                 f"Rank {rank} has another {name} than rank 0: {theirs.get(name)}, against "
                 f"{first[name]}. Give every rank the same."
             )
-
-
-def watch_inputs(model: PreTrainedModel, runtime: Runtime, ranks: Ranks) -> None:
-    def confirm(_: torch.nn.Module, inputs: Any) -> None:
-        if runtime.in_pass and inputs:
-            ranks.confirm("tokens", inputs[0].tolist())
-
-    model.get_input_embeddings().register_forward_pre_hook(confirm)

@@ -8,6 +8,7 @@ import functools
 import inspect
 import threading
 import weakref
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -97,6 +98,9 @@ class _Pass:
         method = getattr(type(module), self.__name__)
         runtime.check_usable()
         with runtime.lock:
+            if runtime.ranks:
+                call = dict(zip(self._names, args, strict=False)) | kwargs
+                runtime.ranks.confirm("tokens, masks, positions or images", _checksums(call))
             if runtime.in_pass:
                 return method(module, *args, **kwargs)
             runtime.check_usable()  # it may have been closed while this call waited
@@ -217,6 +221,15 @@ class _Pass:
 def too_long(tokens: int, limit: int) -> NoriaError:
     return ContextError(
         f"The prompt has {tokens} tokens, and this model's context holds {limit}. Shorten it."
+    )
+
+
+def _checksums(call: dict[str, Any]) -> list[tuple[str, int]]:
+    """Of all but computed values, which another processor may have rounded otherwise."""
+    return sorted(
+        (name, zlib.crc32(value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()))
+        for name, value in call.items()
+        if isinstance(value, torch.Tensor) and (name in _PIXELS or not value.is_floating_point())
     )
 
 

@@ -11,11 +11,11 @@ from typing import TypeVar
 
 import torch
 
-from noria.errors import NoriaError
+from noria.errors import BudgetError, NoriaError
 from noria.kernels.product import Operand, finish_sums
 from noria.modeling.cache import cache_bytes
 from noria.modeling.heap import Heap, TidyBeforeOperators
-from noria.modeling.history import Handles
+from noria.modeling.history import Handles, Unfit
 from noria.modeling.spill import Spill
 from noria.modeling.stack import Stack
 from noria.planning.budget import Budget
@@ -168,7 +168,8 @@ class Runtime:
         self._trainable_bytes = max(0, self.trainable_copies * nbytes - self.adapter_bytes)
 
     def _other_caches(self, cache: object) -> int:
-        return sum(nbytes for other, nbytes in self._caches.items() if other is not cache)
+        held = sum(nbytes for other, nbytes in self._caches.items() if other is not cache)
+        return max(self.ranks.numbers(held)) if self.ranks else held  # one may keep its outputs
 
     def describe(self, shape: PassShape, cache: object) -> str:
         rows = f"{shape.batch} rows of " if shape.batch > 1 else ""
@@ -219,7 +220,8 @@ class Runtime:
         needs, supply = self.needs(shape, cache), self.supply
         placement = self.budget.place(needs, self.describe(shape, cache), self._host_held())
         start, finished = time.perf_counter(), None
-        with self.explaining_out_of_memory():
+        together = self.ranks.together(BudgetError, Unfit) if self.ranks else None
+        with self.explaining_out_of_memory(), together or contextlib.nullcontext():
             if placement != supply.placement:
                 self.heap.trim()  # tiles may be about to take the room of what passes freed
             allowance = self.budget.heap_allowance(shape, needs, placement)
@@ -242,7 +244,7 @@ class Runtime:
                 supply.end_pass(finished)
                 self._pass_seconds += time.perf_counter() - start
             supply.load_if_it_fits()  # lookup tables too, which no pass reads whole
-        self.store.files.verify()
+            self.store.files.verify()
         self._passes += 1
         self.tokens_seen += shape.batch * shape.tokens
         for file in filter(None, (spill.file for spill in self._spills)):

@@ -20,6 +20,10 @@ _TIMEOUT_SECONDS = 600
 _LOADING = timedelta(days=2)  # another rank may have a model to download
 
 
+class Disagreement(NoriaError):
+    """The ranks were given different things to do. All of them raise it, at the same step."""
+
+
 class Ranks:
     """Every rank must call the same methods in the same order. One thread at a time may."""
 
@@ -34,7 +38,7 @@ class Ranks:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        with self.together():
+        with self._talking():
             self._groups["cpu"] = dist.new_group(backend="gloo", timeout=self._timeout)
             self._groups["loading"] = dist.new_group(backend="gloo", timeout=_LOADING)
 
@@ -62,17 +66,22 @@ class Ranks:
         """Results on CUDA and XPU cards then pass from card to card. Others go through RAM."""
         if device.type in ("cuda", "xpu"):
             torch.accelerator.set_device_index(device)
-            with self.together():
+            with self._talking():
                 backend = dist.get_default_backend_for_device(device)
                 self._groups[device.type] = dist.new_group(backend=backend, timeout=self._timeout)
 
     @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
-        """Around a step that the others count on. If it fails here, they are told by hanging up."""
+    def together(self, *alike: type[Exception]) -> Iterator[None]:
+        """Around a step that the others count on. If it fails here, they are told by hanging up.
+
+        That is not needed for the errors that all ranks raise `alike`.
+        """
         if self._is_closed:
             raise NoriaError("The ranks have parted, after an error. Load the model again on each.")
         try:
             yield
+        except (Disagreement, *alike):
+            raise
         except BaseException:
             self.close()
             raise
@@ -86,10 +95,9 @@ class Ranks:
             except RuntimeError as error:
                 if isinstance(error, torch.OutOfMemoryError):
                     raise
-                reason = "did not answer in time" if "Timed out" in str(error) else "has stopped"
                 raise NoriaError(
-                    f"Another rank {reason}, so rank {self.rank} cannot go on. See that rank's "
-                    "output, and start them all again."
+                    f"Another rank has stopped or cannot be reached, so rank {self.rank} cannot go "
+                    f"on ({first_line(error)}). See the others' output, and start them all again."
                 ) from error
 
     def gather(self, own: torch.Tensor) -> torch.Tensor:
@@ -102,11 +110,10 @@ class Ranks:
             return out.to(own.device)
 
     def total(self, own: torch.Tensor) -> torch.Tensor:
-        """The sum over the ranks. It may write to `own`."""
+        """The sum over the ranks."""
         with self._talking():
             kind = own.device.type if own.device.type in self._groups else "cpu"
-            sums = own if kind == own.device.type else own.cpu()
-            sums = sums.clone() if sums.is_inference() else sums.contiguous()
+            sums = own.to(own.device if kind == own.device.type else "cpu", copy=True)
             dist.all_reduce(sums, group=self._groups[kind])
             return sums.to(own.device)
 
@@ -124,11 +131,13 @@ class Ranks:
             dist.all_gather_object(values, value, self._groups["loading"])
             return values
 
+    def numbers(self, own: int) -> list[int]:
+        return self.gather(torch.tensor([own], device="cpu")).flatten().tolist()
+
     def confirm(self, what: str, value: object) -> None:
         """Ranks that have drifted apart would join shares of different products."""
-        own = torch.tensor([zlib.crc32(repr((what, value)).encode())], device="cpu")
-        if len(set(self.gather(own).flatten().tolist())) > 1:
-            raise NoriaError(
+        if len(set(self.numbers(zlib.crc32(repr((what, value)).encode())))) > 1:
+            raise Disagreement(
                 f"The ranks have different {what}. Each must make the same calls of the model, "
                 "with the same inputs."
             )
@@ -144,8 +153,8 @@ class Ranks:
 
     def close(self) -> None:
         self._is_closed = True
-        while self._groups:
-            group = self._groups.popitem()[1]
+        while self._groups:  # gloo's first, since NCCL's may wait for a rank that is stuck
+            group = self._groups.pop(next(iter(self._groups)))
             if dist.is_initialized():
                 dist.destroy_process_group(group)
 

@@ -46,7 +46,10 @@ def multiply_shared(
         else:
             result = x.new_empty((*lead, 0))
     if operand.summed:
-        return finish_sums(ranks.total(result), bias, x.dtype)
+        result = result.contiguous()
+        for some in result.view(-1).split(tiling.largest_span // 4):
+            some.copy_(ranks.total(some))
+        return finish_sums(result, bias, x.dtype)
 
     tokens, widest = lead.numel(), max(counts)
     out = x.new_empty((*lead, operand.rows))
