@@ -13,6 +13,7 @@ from benchmarks.report import GIB, log, summary, table
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MEMORY, FREE, TOKENS = 3 * GIB // 2, 7 * GIB // 4, 64
+PEER_PROMPTS = 2  # for llama.cpp, which takes minutes for each
 PLAIN_TOKENS = 8  # for each prompt. A plain token takes the same time whatever it is
 
 
@@ -30,7 +31,7 @@ def llama_cpp(llama_bench: str, model: Path, draft: Path, depth: int, prompts: l
         command = [
             Path(llama_bench).with_name("llama-speculative-simple"), "-m", model, "-md", draft,
             "-p", prompt, "-n", TOKENS, "-c", 512, "-t", contenders.THREADS, "--temp", 0,
-            "--spec-type", "draft-simple", "--spec-draft-n-max", depth, "--no-warmup",
+            "--spec-type", "draft-simple", "--spec-draft-n-max", depth,
         ]  # fmt: skip
         done = subprocess.run([*map(str, command)], capture_output=True, text=True, check=True)
         count, took = re.search(r"decoded +(\d+) tokens in +([\d.]+)", done.stderr).groups()
@@ -54,7 +55,8 @@ def main(work: Path, rounds: int) -> None:
 
     def noria(prompts: list[str], draft: object, tokens: int = TOKENS) -> dict[str, float]:
         job = {"memory": MEMORY, "draft": draft, "prompts": prompts, "tokens": tokens}
-        return contenders.worker("noria", large, **job)
+        log(str(draft), result := contenders.worker("noria", large, **job))
+        return result
 
     results = []
     with machine.only_free(FREE):
@@ -67,7 +69,9 @@ def main(work: Path, rounds: int) -> None:
             }
             seconds = contenders.worker("airllm", scratch / "shards", scratch=scratch, tokens=3)
             result["AirLLM"] = {"rate": 1 / seconds["token_seconds"], "per_pass": 1}
-            result["llama.cpp, the same draft"] = llama_cpp(program, *files, 12, texts)
+            result["llama.cpp, the same draft"] = llama_cpp(
+                program, *files, 12, texts[:PEER_PROMPTS]
+            )
             machine.evict(work)
             log("round", result)
             results.append(result)

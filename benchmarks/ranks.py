@@ -1,4 +1,4 @@
-"""Two ranks against one process, each with a simulated disk of 400 MB/s: SmolLM2-1.7B in 1 GiB."""
+"""Two ranks against one process, each with a simulated disk of 400 MB/s."""
 
 import json
 import os
@@ -7,10 +7,13 @@ import threading
 import time
 from pathlib import Path
 
+from huggingface_hub import snapshot_download
+
 from benchmarks import contenders, machine, models
+from benchmarks.experts import GRANITE
 from benchmarks.report import GIB, log, summary, table
 
-MEMORY, DISK_RATE, TOKENS = GIB, 400e6, 4
+DISK_RATE, TOKENS = 400e6, 4
 
 
 def slow_the_disk() -> None:
@@ -29,7 +32,7 @@ def slow_the_disk() -> None:
     Handle.read = slowly
 
 
-def decode(folder: str) -> None:
+def decode(folder: str, memory: int) -> None:
     import torch
 
     import noria
@@ -38,7 +41,7 @@ def decode(folder: str) -> None:
     ranks = int(os.environ.get("WORLD_SIZE", 1))
     torch.set_num_threads(max(1, contenders.THREADS // ranks))
     slow_the_disk()
-    model = noria.load(folder, memory=MEMORY // ranks, device="cpu", tensor_parallel=ranks > 1)
+    model = noria.load(folder, memory=memory // ranks, device="cpu", tensor_parallel=ranks > 1)
     ids = torch.randint(40000, (1, 4 + TOKENS), generator=torch.Generator().manual_seed(0))
     cache = model(ids[:, :3], logits_to_keep=1).cache
     model(ids[:, 3:4], cache=cache)
@@ -52,29 +55,35 @@ def decode(folder: str) -> None:
 def main(work: Path, rounds: int) -> None:
     from tests.isolated import TORCHRUN, isolated
 
-    folder, results = models.smol_folder(), []
-    launchers = {"One process": [sys.executable], "Two ranks": [*TORCHRUN, "--nproc-per-node", 2]}
-    for _ in range(rounds):
-        results.append({})
-        for name, launcher in launchers.items():
-            machine.evict(folder)
-            lines = contenders.output_of(isolated(*launcher, "-m", __name__, folder)).splitlines()
-            results[-1][name] = [max(each) for each in zip(*map(json.loads, lines), strict=True)]
-        log("round", results[-1])
-    table(
-        ["", "s/token", "x one process", "GB a token, the most of any rank", "Of one process's"],
-        (
-            [
-                name,
-                summary(r[name][0] for r in results),
-                summary(r["One process"][0] / r[name][0] for r in results),
-                summary(r[name][1] / 1e9 for r in results),
-                summary((r[name][1] / r["One process"][1] for r in results), ".1%"),
-            ]
-            for name in launchers
-        ),
+    dense, small = models.smol_folder(), work / "smol-4bit"
+    models.once(
+        small,
+        2 * GIB,
+        lambda: contenders.noria("compress", dense, "-o", small, "--to", "4bit", device=None),
     )
+    granite = Path(snapshot_download(GRANITE, allow_patterns=["*.json", "*.safetensors"]))
+    cases = {"SmolLM2-1.7B": (dense, 1024), "Its `4bit` copy": (small, 320), "granite-3.1-1b-a400m": (granite, 320)}  # fmt: skip
+
+    def run(launcher: list[object], folder: Path, memory: int) -> list[float]:
+        """Seconds and bytes for a token, the most of any rank."""
+        machine.evict(folder)
+        command = isolated(*launcher, "-m", __name__, folder, memory << 20)
+        lines = contenders.output_of(command).splitlines()
+        return [max(each) for each in zip(*map(json.loads, lines), strict=True)]
+
+    rows = []
+    for name, case in cases.items():
+        launchers = [sys.executable], [*TORCHRUN, "--nproc-per-node", 2]
+        pairs = [[run(launcher, *case) for launcher in launchers] for _ in range(rounds)]
+        log(name, pairs)
+        rows.append([
+            name, case[1], summary(one[0] for one, _ in pairs), summary(two[0] for _, two in pairs),
+            summary(one[0] / two[0] for one, two in pairs),
+            summary((two[1] / one[1] for one, two in pairs), ".1%"),
+        ])  # fmt: skip
+    header = ["", "Total budget, MiB", "One process, s/token", "Two ranks, s/token", "Speed, x"]
+    table([*header, "A rank's bytes, of one process's"], rows)
 
 
 if __name__ == "__main__":
-    decode(sys.argv[1])
+    decode(sys.argv[1], int(sys.argv[2]))

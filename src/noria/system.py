@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import errno
+import functools
 import gc
 import io
 import mmap
@@ -187,10 +188,15 @@ def address_of(memory: mmap.mmap | bytearray) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
+@functools.cache
+def _statm(process: int) -> int:
+    """It stays open. A forked child opens its own."""
+    return os.open("/proc/self/statm", os.O_RDONLY)
+
+
 def process_memory() -> int:
     if sys.platform == "linux":  # this is asked between products, and psutil is slower
-        with io.FileIO("/proc/self/statm") as file:
-            return int(file.read(128).split()[1]) * mmap.PAGESIZE
+        return int(os.pread(_statm(os.getpid()), 128, 0).split()[1]) * mmap.PAGESIZE
     return int(psutil.Process().memory_info().rss)
 
 

@@ -54,7 +54,7 @@ def main(victim, output, *arguments):
     assert list(psutil.net_if_addrs()) == ["lo"]
     command = [sys.executable, "-m", "noria", "batch", *arguments, "-o", output, "--json"]
     output = Path(output)
-    before = lines_in(output)
+    before, family = lines_in(output), []
     driver = psutil.Popen([*command, "--ray", "local", "--workers", "2"], stdout=subprocess.PIPE)
     try:
         wait_until(lambda: driver.poll() is not None or lines_in(output) > before)
@@ -64,10 +64,11 @@ def main(victim, output, *arguments):
         (driver if victim == "driver" else workers[0]).kill()
         seen = {"lines": lines_in(output), "listening": sorted(listening)}
         seen["code"] = driver.wait(300)
-        wait_until(lambda: not any(map(is_alive, family)), 60)
+        wait_until(lambda: not any(map(is_alive, workers)), 30)
     finally:
-        if driver.poll() is None:
-            driver.kill()
+        for process in (driver, *family):  # Ray's two agents would linger for a minute
+            with contextlib.suppress(psutil.Error):
+                process.kill()
     seen["report"] = json.loads(driver.stdout.read() or "null")
     seen["unroutable"] = unroutable_packets()
     with socket.socket() as probe:  # to show that the count works. The address is for documentation

@@ -16,6 +16,7 @@ from noria.modeling.options import Options
 from tests.checkpoints import (
     edit_tensors,
     in_memory,
+    memory_for,
     prefill_and_decode,
     token_ids,
     write_checkpoint,
@@ -23,7 +24,7 @@ from tests.checkpoints import (
 from tests.encodings.test_gptq_and_awq import write as write_gptq
 from tests.isolated import TORCHRUN, isolated, require_isolation
 from tests.lora import write_adapter
-from tests.parallel.two_ranks import REPEATING, bytes_for_tokens, gradient, total_memory
+from tests.parallel.two_ranks import REPEATING, bytes_for_tokens, gradient
 
 KINDS = {
     "gpt2": {},  # transposed, with biases and a tied head
@@ -53,7 +54,7 @@ def root(tmp_path_factory, llama):
         shutil.copytree(llama, root / "other"),
         lambda tensors: tensors | {"lm_head.weight": -tensors["lm_head.weight"]},
     )
-    dense = write_checkpoint(root / "large/dense", **LARGE | {"num_hidden_layers": 10})
+    dense = write_checkpoint(root / "large/dense", **LARGE)
     write_checkpoint(root / "large/moe", "mixtral", num_local_experts=4, **LARGE)
     compress(dense, root / "large/4bit", "4bit", Options())
     return root
@@ -77,11 +78,12 @@ def test_two_ranks_give_the_logits_of_one_process(root, both, kind):
 
 
 @pytest.mark.parametrize("kind", ["dense", "moe", "4bit"])
-def test_each_reads_about_half_of_what_one_process_reads_in_both_budgets(root, both, kind):
+def test_each_reads_about_half_of_what_one_process_reads_with_the_room_of_both(root, both, kind):
+    """In models this small, what each process spends beside weights would swamp a total budget."""
     folder = root / "large" / kind
-    alone = noria.load(folder, memory=total_memory(folder), dtype="float32")
+    alone = noria.load(folder, memory=memory_for(folder, 0.3, "float32"), dtype="float32")
     whole = bytes_for_tokens(alone)
-    assert all(0.45 < results["reads"][kind] / whole <= 0.55 for results in both)
+    assert [r["reads"][kind] / whole for r in both] == pytest.approx([0.5, 0.5], abs=0.05)
 
 
 def test_both_sample_what_one_process_would_with_the_first_ranks_seed(both, reference, model):

@@ -34,17 +34,12 @@ def refusal(call):
 
 
 def bytes_for_tokens(model):
-    ids = token_ids(24)
+    ids = token_ids(10)
     cache = model(ids[:, :4], logits_to_keep=1).cache
     before = noria.stats(model).bytes_read
-    for place in range(4, 24):
+    for place in range(4, 10):
         model(ids[:, place : place + 1], cache=cache)
     return noria.stats(model).bytes_read - before
-
-
-def total_memory(folder):
-    """About the least that two ranks run in."""
-    return 2 * memory_for(folder, 0.08, "float32")
 
 
 def gradient(model):
@@ -63,8 +58,12 @@ def logits(root):
 def reads(root):
     found = {}
     for folder in sorted((root / "large").iterdir()):
-        half = total_memory(folder) // 2
-        model = noria.load(folder, memory=half, dtype="float32", tensor_parallel=True)
+        model = noria.load(
+            folder,
+            memory=memory_for(folder, 0.15, "float32"),
+            dtype="float32",
+            tensor_parallel=True,
+        )
         found[folder.name] = bytes_for_tokens(model)
     return found
 

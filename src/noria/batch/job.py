@@ -104,4 +104,6 @@ class Job:
         computed, seconds = journal.done - self._done_before, time.perf_counter() - self._start
         left = rows - journal.done
         pace = seconds / computed * left if computed else None if left else 0.0
-        return BatchReport(rows, journal.done, journal.failed, computed, self._tokens, seconds, pace)
+        return BatchReport(
+            rows, journal.done, journal.failed, computed, self._tokens, seconds, pace
+        )

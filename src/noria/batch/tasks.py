@@ -31,7 +31,9 @@ _STAND_IN = "noria-label"
 
 
 class Task:
-    def __init__(self, model: PreTrainedModel, settings: Settings, template: Template | None) -> None:
+    def __init__(
+        self, model: PreTrainedModel, settings: Settings, template: Template | None
+    ) -> None:
         """With no template, the rows are those of an OpenAI Batch file."""
         self._model, self._settings, self._template = model, settings, template
         self._tokenizer = tokenizer_of(model)

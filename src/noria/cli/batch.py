@@ -116,7 +116,9 @@ def batch(
                 from noria.cluster.driver import run_on_ray
                 from noria.cluster.worker import Loading
 
-                loading = Loading(_absolute(model), adapter and _absolute(adapter), options, threads)
+                loading = Loading(
+                    _absolute(model), adapter and _absolute(adapter), options, threads
+                )
                 result, passes, peak = run_on_ray(job, loading, workers, show)
     extra = {"passes": passes, "peak_memory": peak}
     print(json.dumps(dataclasses.asdict(result) | extra) if as_json else _summary(result, output))

@@ -53,7 +53,9 @@ def run(
     is_first = not tensor_parallel or ranks.is_first()
     text = _read_prompt(prompt) if is_first else ""
     with contextlib.ExitStack() as stack:
-        timeline = stack.enter_context(contextlib.closing(Trace(trace))) if trace and is_first else None
+        timeline = (
+            stack.enter_context(contextlib.closing(Trace(trace))) if trace and is_first else None
+        )
         options = shared.start(
             memory,
             threads,

@@ -7,6 +7,7 @@ import os
 import secrets
 import socket
 import tempfile
+import warnings
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -44,6 +45,7 @@ def connected(address: str) -> Iterator[None]:
     """For the command, since Ray reads its settings from the environment as it is imported."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ.setdefault("RAY_DATA_DISABLE_PROGRESS_BARS", "1")
+    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     if address == "local":
         # Despite its name, this makes Ray use loopback on Linux too.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
@@ -52,6 +54,7 @@ def connected(address: str) -> Iterator[None]:
     import ray
     import ray.data
 
+    warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
     with contextlib.ExitStack() as stack:
         settings: dict[str, Any] = dict(_QUIETLY)

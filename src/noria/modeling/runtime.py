@@ -287,7 +287,9 @@ class Runtime:
             if stack.is_mixed:
                 multiply = functools.partial(self._multiply_mixed, stack)
             if self.ranks and stack.is_shared:
-                multiply = functools.partial(multiply_shared, self.ranks, self.supply.tiling, multiply)
+                multiply = functools.partial(
+                    multiply_shared, self.ranks, self.supply.tiling, multiply
+                )
             if self.in_pass:  # the path of every token, so no context manager
                 if self.heap.tight and not (stack.is_routed and x.numel() == x.shape[-1]):
                     self.heap.tidy()

@@ -114,6 +114,8 @@ class Budget:
 
     def is_large(self, shape: PassShape) -> bool:
         """Whether its temporaries are more than the slack in `fixed` would cover."""
+        if self.whole_process and shape.attention:  # its blocks are large, and go at once
+            shape = shape._replace(attention=0, beside=0)
         return activation_bytes(self.model, shape) > (32 if self.whole_process else 1) * MIB
 
     def may_outgrow(self, shape: PassShape, allowance: int, needs: int) -> bool:

@@ -120,7 +120,10 @@ def estimate_decoding(budget: Budget, context: int, rates: Rates) -> Decoding:
 
 def active_weights(budget: Budget) -> int:
     """Those that one token is multiplied with."""
-    share, matrices = budget.model.routed_share, (m for m in budget.tiling.matrices if not m.foreign)
+    share, matrices = (
+        budget.model.routed_share,
+        (m for m in budget.tiling.matrices if not m.foreign),
+    )
     return int(sum(m.rows * m.cols * (share if m.expert >= 0 else m.scanned) for m in matrices))
 
 
