@@ -62,7 +62,11 @@ def main(work: Path, rounds: int) -> None:
         lambda: contenders.noria("compress", dense, "-o", small, "--to", "4bit", device=None),
     )
     granite = Path(snapshot_download(GRANITE, allow_patterns=["*.json", "*.safetensors"]))
-    cases = {"SmolLM2-1.7B": (dense, 1024), "Its `4bit` copy": (small, 320), "granite-3.1-1b-a400m": (granite, 320)}  # fmt: skip
+    cases = {
+        "SmolLM2-1.7B": (dense, 1024),
+        "Its `4bit` copy": (small, 320),
+        "granite-3.1-1b-a400m": (granite, 320),
+    }
 
     def run(launcher: list[object], folder: Path, memory: int) -> list[float]:
         """Seconds and bytes for a token, the most of any rank."""

@@ -135,7 +135,7 @@ def _dataset(job: Job, loading: Loading, workers: int | None, queue: Queue) -> A
     cpus = min(node["CPU"] for node in nodes) / together
     loading = loading._replace(options=replace(loading.options, processes=together))
     return ray.data.from_items(items, override_num_blocks=len(items)).map(
-        Worker,  # type: ignore[arg-type]
+        Worker,
         fn_constructor_args=(loading, job.brief, queue),
         compute=ray.data.ActorPoolStrategy(size=workers, max_tasks_in_flight_per_actor=1),
         num_cpus=math.floor(cpus) or math.floor(100 * cpus) / 100,

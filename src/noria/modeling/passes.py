@@ -226,11 +226,12 @@ def too_long(tokens: int, limit: int) -> NoriaError:
 
 def _checksums(call: dict[str, Any]) -> list[tuple[str, int]]:
     """Of all but computed values, which another processor may have rounded otherwise."""
-    return sorted(
-        (name, zlib.crc32(value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()))
+    given = {
+        name: value.detach().cpu().flatten().contiguous().view(torch.uint8)
         for name, value in call.items()
         if isinstance(value, torch.Tensor) and (name in _PIXELS or not value.is_floating_point())
-    )
+    }
+    return sorted((name, zlib.crc32(data.numpy().data)) for name, data in given.items())
 
 
 def _cache_in(values: Any) -> Cache | None:

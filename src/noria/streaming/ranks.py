@@ -80,10 +80,9 @@ class Ranks:
             raise NoriaError("The ranks have parted, after an error. Load the model again on each.")
         try:
             yield
-        except (Disagreement, *alike):
-            raise
-        except BaseException:
-            self.close()
+        except BaseException as error:
+            if not isinstance(error, (Disagreement, *alike)):
+                self.close()
             raise
 
     @contextlib.contextmanager
