@@ -30,12 +30,13 @@ from benchmarks import (
     simulated,
     spill,
     train,
+    train_vram,
 )
 
 MODULES = (
     reference, fits, least, peak, ablation, curve, experts, moe, gguf_file, formats, quality,
-    kernels, kimi, classify, crowd, long, spill, drafts, clients, train, ranks, simulated,
-    gpu, architectures,
+    kernels, kimi, classify, crowd, long, spill, drafts, clients, train, train_vram, ranks,
+    simulated, gpu, architectures,
 )  # fmt: skip
 TABLES = {module.__name__.split(".")[1]: module for module in MODULES}
 

@@ -6,9 +6,10 @@ import time
 from pathlib import Path
 
 from benchmarks import contenders, machine, models
-from benchmarks.report import GIB, log, summary, table
+from benchmarks.report import GIB, against_fp32, log, summary, table
 
 ROWS, PEER_ROWS, MEMORY = 200, 20, "1.5GiB"
+BATCHES = {"AirLLM": (10, 20), "transformers in memory": (5, 20)}
 PROMPT, LABELS = "Is this passage about functions? Answer yes or no.\n\n{text}", ("yes", "no")
 
 
@@ -76,15 +77,16 @@ def main(work: Path, rounds: int) -> None:
         command = [sys.executable, "-m", "benchmarks.classify", name, scratch, batch]
         return json.loads(contenders.output_of(command).splitlines()[-1])["row_seconds"]
 
-    sizes = {"AirLLM": (10, 20), "transformers in memory": (5, 20)}
-    results = []
+    per_token = models.prompt_flops("1.7b", 2) - models.prompt_flops("1.7b", 1)
+    sizes, results = dict(BATCHES), []
     for _ in range(rounds):
         for old in work.glob("labels.jsonl*"):
             old.unlink()
         machine.evict(folder)
         options = "--prompt", PROMPT, "--choices", ",".join(LABELS), "--memory", MEMORY
         ours = contenders.noria("batch", folder, source, "-o", work / "labels.jsonl", *options)
-        result = ours | {"fp32": machine.fp32_rate(), "Noria": ours["seconds"] / ROWS}
+        result = ours | {"Noria": ours["seconds"] / ROWS, "flops": ours["tokens"] * per_token}
+        log("Noria", result := result | machine.fp32_rates())
         for name, batches in sizes.items():
             times = {batch: run(name, batch) for batch in batches}
             sizes[name], result[name] = (min(times, key=times.get),), min(times.values())
@@ -96,18 +98,11 @@ def main(work: Path, rounds: int) -> None:
         ratio = summary(r[name] / r["Noria"] for r in results)
         rows.append([name, batch, summary(r[name] for r in results), ratio])
     table(["", "Best batch", "s/row", "x Noria"], rows)
-    per_token = models.prompt_flops("1.7b", 2) - models.prompt_flops("1.7b", 1)
     table(
         ["Noria", "Measured"],
         [
             ("Tokens computed", summary((r["tokens"] for r in results), ".0f")),
-            ("The best fp32 product, GFLOP/s", summary((r["fp32"] / 1e9 for r in results), ".0f")),
-            (
-                "Their products, as a share of that",
-                summary(
-                    (r["tokens"] * per_token / r["seconds"] / r["fp32"] for r in results), ".0%"
-                ),
-            ),
+            *against_fp32(results),
             ("Peak RSS, GiB", summary(r["peak_memory"] / GIB for r in results)),
         ],
     )

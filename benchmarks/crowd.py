@@ -8,23 +8,15 @@ from benchmarks.reference import BUDGET, FREE
 from benchmarks.report import GIB, log, summary, table
 
 ROWS, PROMPT, TOKENS = 64, 16, 32
+PEER_TOKENS = 8  # each step takes it about as long, and later ones a little longer
 
 
 def llama_cpp(llama_bench: str, model: Path) -> float:
     program = Path(llama_bench).with_name("llama-batched-bench")
     options = (
-        "-kvu",
-        "-c",
-        ROWS * (PROMPT + TOKENS),
-        "-npp",
-        PROMPT,
-        "-ntg",
-        TOKENS,
-        "-npl",
-        ROWS,
-        "--output-format",
-        "jsonl",
-    )
+        "-kvu", "-c", ROWS * (PROMPT + TOKENS), "-npp", PROMPT, "-ntg", PEER_TOKENS, "-npl", ROWS,
+        "--output-format", "jsonl",
+    )  # fmt: skip
     output = contenders.output_of([program, "-m", model, "-t", contenders.THREADS, *options])
     return json.loads(next(line for line in output.splitlines() if "speed_tg" in line))["speed_tg"]
 
@@ -41,10 +33,11 @@ def main(work: Path, rounds: int) -> None:
                 "Noria, 64 rows": ours["decode_rate"],
                 "Noria, one row": 1 / alone["token_seconds"],
             }
+            log("Noria", speeds | ours)
             for name, program in builds.items():
                 speeds[f"{name}, 64 rows"] = llama_cpp(program, gguf)
                 machine.evict(work)
-            log("round", speeds | ours)
+            log("round", speeds)
             results.append((speeds, ours))
     table(
         ["", "Tokens/s while decoding", "Noria's 64 rows, x that"],

@@ -28,16 +28,18 @@ sys.stdin.read()
 """
 
 _MULTIPLY = """
-import time, numpy, torch
+import sys, time, numpy, torch
 x, w = torch.randn(512, 4096), torch.randn(14336, 4096)
 blocked = x.to_mkldnn(), w.to_mkldnn()
 ways = [lambda: x @ w.T, lambda: w @ x.T, lambda: x.numpy() @ w.numpy().T,
         lambda: torch._C._nn.mkldnn_linear(*blocked)]
-times = []
-for way in ways:
-    for _ in range(4):
-        start = time.perf_counter(); way(); times.append(time.perf_counter() - start)
-print(2 * 512 * w.numel() / min(times))
+def timed(way):
+    start = time.perf_counter(); way(); return time.perf_counter() - start
+best, way = min(((timed(way), way) for way in ways for _ in range(4)), key=lambda pair: pair[0])
+times = [timed(way)]
+while sum(times) < float(sys.argv[1]):
+    times.append(timed(way))
+print(2 * 512 * w.numel() / best, 2 * 512 * w.numel() * len(times) / sum(times))
 """
 
 
@@ -88,8 +90,14 @@ def _read_all(folder: Path, threads: int, size: int = 8 * 2**20) -> float:
 
 def fp32_rate() -> float:
     """The best fp32 product of torch's BLAS, oneDNN and NumPy's BLAS, in FLOP/s."""
+    return fp32_rates(0)["fp32"]
+
+
+def fp32_rates(seconds: float = 20) -> dict[str, float]:
+    """Also the mean of that same product when it is kept up, which a shared core may not allow."""
     env = {key: value for key, value in os.environ.items() if not key.startswith("OPENBLAS_")}
-    return float(subprocess.check_output([sys.executable, "-c", _MULTIPLY], env=env))
+    output = subprocess.check_output([sys.executable, "-c", _MULTIPLY, str(seconds)], env=env)
+    return dict(zip(("fp32", "sustained"), map(float, output.split()), strict=True))
 
 
 def describe() -> str:

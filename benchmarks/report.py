@@ -19,6 +19,16 @@ def summary(values: Iterable[float], form: str = ".2f") -> str:
     return middle if low == high else f"{middle} ({low} to {high})"
 
 
+def against_fp32(results: Sequence[dict[str, float]]) -> list[tuple[str, str]]:
+    """Rows for rounds that each have `flops`, `seconds` and the machine's `fp32_rates`."""
+    rows = [("Noria, GFLOP/s", summary((r["flops"] / r["seconds"] / 1e9 for r in results), ".0f"))]
+    for key, name in (("fp32", "the best fp32 product"), ("sustained", "that product's mean")):
+        shares = summary((r["flops"] / r["seconds"] / r[key] for r in results), ".0%")
+        rates = summary((r[key] / 1e9 for r in results), ".0f")
+        rows.append((f"As a share of {name}", f"{shares} of {rates}"))
+    return rows
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     for row in (header, ["---"] * len(header), *rows):
         print("| " + " | ".join(map(str, row)) + " |")

@@ -16,7 +16,7 @@ from noria.modeling.keys import Binding
 from noria.modeling.options import Options
 from noria.modeling.skeleton import computed_tensors
 from noria.modeling.tokenizer import tokenizer_bytes, tokenizer_peak_bytes
-from noria.planning.budget import LEAST_SLOTS, Budget, streaming_overhead
+from noria.planning.budget import LEAST_SLOTS, MOST_RING_TILES, Budget, streaming_overhead
 from noria.planning.device import Blocks, Card, DeviceBudget, allocated
 from noria.sizes import KIB, MIB, format_size, round_up
 from noria.streaming.accelerator import Accelerator
@@ -31,6 +31,8 @@ _WARM_UP_BYTES = 44 * MIB
 # torch's code is not the model's memory, but the first pass does bring this much of it into RSS.
 # A budget for a tiny model cannot allow for that.
 _CODE_BYTES = 32 * MIB
+# A device's ring is fixed at load, and training needs most of what a short prompt would leave.
+_TRAINING_RING_TILES = 6
 
 
 def make_budget(
@@ -67,6 +69,7 @@ def make_budget(
         device_total=_device_total(options, device),
         device_fixed=card.context_bytes + small + 2 * min(WIDENED_BYTES, 4 * weights),
         blocks=Blocks(tiling),
+        device_ring_tiles=_TRAINING_RING_TILES if options.is_training else MOST_RING_TILES,
     )
 
 

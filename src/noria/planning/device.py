@@ -99,6 +99,7 @@ class DeviceBudget(Budget):
     device_total: int
     device_fixed: int  # the context, small tensors and scratch
     blocks: Blocks
+    device_ring_tiles: int = MOST_RING_TILES  # at most
 
     def needs(self, shape: PassShape) -> int:
         """With the allocator's rounding of each layer's keys and of its values."""
@@ -149,7 +150,7 @@ class DeviceBudget(Budget):
 
     @property
     def device_ring_bytes(self) -> int:
-        return self._ring(self._spare[1])
+        return min(self._ring(self._spare[1]), self.device_ring_tiles * self.tiling.largest_span)
 
     @property
     def _host_room(self) -> int:
