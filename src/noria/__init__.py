@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING
 from noria.errors import NoriaError
 
 if TYPE_CHECKING:
+    from noria.airllm import AutoModel
     from noria.api import BatchReport, Plan, Stats, close, load, plan, run_batch, stats
 
 __all__ = [
+    "AutoModel",
     "BatchReport",
     "NoriaError",
     "Plan",
@@ -25,7 +27,8 @@ __version__ = "0.1.0"
 def __getattr__(name: str) -> object:
     """Imports torch on first use, so that `noria --help` starts without it."""
     if name in __all__:
-        return getattr(importlib.import_module("noria.api"), name)
+        module = "noria.airllm" if name == "AutoModel" else "noria.api"
+        return getattr(importlib.import_module(module), name)
     raise AttributeError(f"module 'noria' has no attribute {name!r}")
 
 

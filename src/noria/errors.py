@@ -17,6 +17,10 @@ class ContextError(NoriaError):
     """A prompt is longer than the model's context."""
 
 
+class DiskSpaceError(NoriaError):
+    """A checkpoint that is to be written would not fit its disk."""
+
+
 def first_line(error: BaseException) -> str:
     """The gist of another library's error, short enough to quote in one of ours."""
     text = " ".join(str(error).strip().split("\n\n")[0].split())

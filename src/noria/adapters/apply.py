@@ -69,9 +69,8 @@ def apply_adapter(model: PreTrainedModel, adapter: Adapter, is_trainable: bool =
         config.inference_mode, config.init_lora_weights = not is_trainable, True
         if not is_bare:  # for the file's tensors, until PEFT has copied them
             runtime_of(model).make_room_for(reading, adapter.nbytes)
-        moved = _new_keys(model, adapter)
-        _follow_moves(config, moved)
-        state = {moved[key]: _read(adapter, stored) for key, stored in adapter.tensors.items()}
+        _follow_moves(config, _new_keys(model, adapter))
+        state = read_tensors(model, adapter)
         with torch.random.fork_rng(devices=[]):
             wrapped = wrap(model, config, low_cpu_mem_usage=is_bare)
         _share_with_tied(wrapped, state)
@@ -104,6 +103,12 @@ def tensors_to_save(wrapped: Any, start: Adapter | None) -> dict[str, Tensor]:
         for name, weight in wrapped.named_parameters(remove_duplicate=False)
         if name in keys and not isinstance(weight, StreamedWeight)
     }
+
+
+def read_tensors(model: PreTrainedModel, adapter: Adapter) -> dict[str, Tensor]:
+    """Under the keys that they have in this model."""
+    moved = _new_keys(model, adapter)
+    return {moved[key]: _read(adapter, stored) for key, stored in adapter.tensors.items()}
 
 
 def _read(adapter: Adapter, stored: StoredTensor) -> Tensor:

@@ -1,13 +1,15 @@
 """An adapter's folder or repository: what it says, and whether Noria can apply it."""
 
 import os
+import warnings
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from noria.checkpoint.fingerprint import fingerprint
 from noria.checkpoint.hub import find_source
 from noria.checkpoint.index import read_header, read_json
-from noria.checkpoint.source import Source
+from noria.checkpoint.source import Folder, Source
 from noria.checkpoint.tensor import StoredTensor
 from noria.errors import NoriaError
 from noria.modeling.options import Options
@@ -17,6 +19,7 @@ CONFIG, WEIGHTS, TEMPLATE = (
     "adapter_model.safetensors",
     "chat_template.jinja",
 )
+_AIRLLM_ALPHA = 32
 _CHANGING_THE_BASE = ("pissa", "olora", "loftq", "corda", "lora_ga", "astra")
 
 
@@ -35,6 +38,7 @@ class Adapter:
     file: str
     tensors: dict[str, StoredTensor]
     names_the_base: bool = False  # it was given as the model
+    is_one_file: bool = False  # so nothing else in its folder belongs to it
 
     @property
     def nbytes(self) -> int:
@@ -43,11 +47,12 @@ class Adapter:
 
     @property
     def template(self) -> str | None:
-        has_one = self.source.size(TEMPLATE)
+        has_one = not self.is_one_file and self.source.size(TEMPLATE)
         return (self.source.folder / TEMPLATE).read_text("utf-8", "replace") if has_one else None
 
     def fingerprint(self) -> str:
-        return fingerprint(self.source.folder, [CONFIG, self.file], whole=True)
+        files = [self.file] if self.is_one_file else [CONFIG, self.file]
+        return fingerprint(self.source.folder, files, whole=True)
 
     def refusal(self, reason: str) -> NoriaError:
         return NoriaError(f"The adapter {self.source.name} cannot be applied: {reason}.")
@@ -82,11 +87,39 @@ def open_adapter(source: Source) -> Adapter:
     return adapter
 
 
-def _find(adapter: str | os.PathLike[str], options: Options) -> Source:
+def open_airllm_adapter(path: Path) -> Adapter:
+    """One torch file of `<module>.lora_A` and `.lora_B`, which does not say their scale."""
+    source = Folder(path.expanduser().parent, str(path))
+    tensors = read_header(source, path.name, {})
+    modules = {key.rpartition(".")[0] for key in tensors}
+    factors = {f"{module}.lora_{factor}" for module in modules for factor in "AB"}
+    ranks = {t.shape[0] for key, t in tensors.items() if key.endswith("A") and len(t.shape) == 2}
+    if tensors.keys() != factors or len(ranks) != 1:
+        raise NoriaError(
+            f"{path} is a file, and not an AirLLM adapter of linear layers alone. For a PEFT "
+            "adapter, give its folder."
+        )
+    settings = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "target_modules": sorted(modules)}
+    renamed = {f"base_model.model.{key}.weight": tensor for key, tensor in tensors.items()}
+    peft_library()
+    sizes = {"r": ranks.pop(), "lora_alpha": _AIRLLM_ALPHA}
+    return Adapter(source, settings | sizes, path.name, renamed, is_one_file=True)
+
+
+def _open_named(name: str | os.PathLike[str], options: Options) -> Adapter:
+    if isinstance(name, str | os.PathLike) and os.path.isfile(os.path.expanduser(name)):
+        adapter = open_airllm_adapter(Path(name))
+        warnings.warn(
+            f"{os.fspath(name)} does not record its lora_alpha, so AirLLM's default of "
+            f"{_AIRLLM_ALPHA} is used. For another, see noria.airllm.AirLLMLoRA.load_adapter.",
+            stacklevel=2,
+        )
+        return adapter
     try:
-        return find_source(adapter, None, options.token)
+        source = find_source(name, None, options.token)
     except NoriaError as error:
         raise NoriaError(f"The adapter cannot be found. {error}") from None
+    return open_adapter(source)
 
 
 def find_base_and_adapter(
@@ -95,7 +128,7 @@ def find_base_and_adapter(
     """`name` may itself be an adapter, which then names its base."""
     source = find_source(name, options.revision, options.token)
     if source.size(CONFIG) is None or source.gguf:
-        return source, None if adapter is None else open_adapter(_find(adapter, options))
+        return source, None if adapter is None else _open_named(adapter, options)
     if adapter is not None:
         raise NoriaError(f"{source.name} is an adapter already. Give its base as the model.")
     own = replace(open_adapter(source), names_the_base=True)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from noria.errors import NoriaError
@@ -22,21 +23,27 @@ _NOT_BY_DEFAULT = re.compile(
 )
 
 
-def find_targets(blueprint: Blueprint, names: Sequence[str] | None) -> dict[str, int]:
-    """Each module's path, and its inputs plus outputs. The default is all that the layers have."""
-    model = blueprint.skeleton
+def _adaptable(model: PreTrainedModel) -> dict[str, tuple[int, bool]]:
+    """Each module's inputs plus outputs, and whether it is in a layer."""
     inside = {module for layer in layers_of(model) for module in layer.modules()}
-    sizes = {
+    return {
         path: (sum(module.weight.shape), module in inside)
         for path, module in model.named_modules()
         if isinstance(module, Conv1D | torch.nn.Embedding | torch.nn.Linear)
         and not re.search("Router|Grouped", type(module).__name__)  # no plain product
     }
+
+
+def usual_targets(model: PreTrainedModel) -> dict[str, int]:
+    sizes = _adaptable(model).items()
+    return {p: size for p, (size, is_in) in sizes if is_in and not _NOT_BY_DEFAULT.search(p)}
+
+
+def find_targets(blueprint: Blueprint, names: Sequence[str] | None) -> dict[str, int]:
+    """Each module's path, and its inputs plus outputs. The default is all that the layers have."""
+    sizes = _adaptable(blueprint.skeleton)
     if names is None:
-        found = {
-            p: size for p, (size, is_in) in sizes.items() if is_in and not _NOT_BY_DEFAULT.search(p)
-        }
-        if not found:
+        if not (found := usual_targets(blueprint.skeleton)):
             raise NoriaError(
                 f"{blueprint.source.name} has no usual modules. Give --target-modules."
             )

@@ -16,6 +16,7 @@ from huggingface_hub import errors
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, validate_repo_id
 
+from noria.checkpoint.airllm_split import find_split
 from noria.checkpoint.gguf_header import MAGIC
 from noria.checkpoint.source import Folder, Source, choose_gguf
 from noria.errors import NoriaError, first_line
@@ -50,6 +51,8 @@ def find_source(
 
 def _on_this_machine(path: Path, name: str) -> Folder:
     if path.is_dir():
+        if split := find_split(path, name):
+            return split
         return Folder(path, name, choose_gguf(name, Folder(path, name).names(), None))
     folder = Folder(path.parent, name, path.name)
     if path.is_file():

@@ -21,14 +21,18 @@ def compressed_bytes(blueprint: Blueprint, target: str) -> int:
 
 
 def cached_copy(
-    blueprint: Blueprint, target: str, options: Options, report: Callable[[float, float], None]
+    blueprint: Blueprint,
+    target: str,
+    options: Options,
+    report: Callable[[float, float], None] = lambda done, total: None,
+    home: Path | None = None,
 ) -> Path:
-    """Makes it unless it is there. The original is downloaded, since the caller runs that too."""
+    """Makes it unless it is there. The original is downloaded, since a copy is found by it."""
     source = blueprint.source
     source.fetch(blueprint.files)
     digest = hashlib.sha256(identity_of(blueprint).encode()).hexdigest()[:16]
     label = re.sub(r"[^\w.-]", "-", Path(source.name).name)[:80]
-    folder = cache_folder() / f"{label}-{target}-{digest}"
+    folder = (home.expanduser() if home else cache_folder()) / f"{label}-{target}-{digest}"
     if not (folder / "config.json").exists():  # it is written last
         compress(source, folder, target, options, report)
     return folder

@@ -78,7 +78,8 @@ def merge(
     assert adapter
     if source.gguf:
         raise NoriaError(f"{source.name} is GGUF. Merge into the model's safetensors checkpoint.")
-    if Path(os.path.expanduser(folder)).resolve().is_relative_to(adapter.source.folder.resolve()):
+    target = Path(os.path.expanduser(folder)).resolve()
+    if not adapter.is_one_file and target.is_relative_to(adapter.source.folder.resolve()):
         raise NoriaError(
             f"Noria never writes into an adapter. Give a folder outside {adapter.source.name}."
         )
@@ -90,7 +91,7 @@ def merge(
         for part in (config, *filter(None, [config.get("text_config")])):
             part["tie_word_embeddings"] = False
     job = {"format": "merged", "source": identity_of(blueprint), "adapter": adapter.fingerprint()}
-    own = {TEMPLATE: adapter.source} if adapter.source.size(TEMPLATE) else {}
+    own = {TEMPLATE: adapter.source} if adapter.template else {}
     text = json.dumps(config, indent=2).encode() + b"\n"
     return write_checkpoint(blueprint, entries, job, text, folder, options, report, own)
 

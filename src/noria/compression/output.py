@@ -13,7 +13,7 @@ import filelock
 
 from noria import system
 from noria.encodings.own import JOURNAL
-from noria.errors import NoriaError
+from noria.errors import DiskSpaceError, NoriaError
 from noria.sizes import MIB, format_size
 
 MANIFEST, CHECKSUMS, VERSION = "noria.json", "SHA256SUMS", 1
@@ -88,7 +88,7 @@ class Output:
 
     def require(self, nbytes: int) -> None:
         if nbytes > (free := shutil.disk_usage(self.folder).free):
-            raise NoriaError(
+            raise DiskSpaceError(
                 f"This needs about {format_size(nbytes)} of disk, and {self.folder} has "
                 f"{format_size(free)} free. Make room, or write to another disk."
             )

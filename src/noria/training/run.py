@@ -68,7 +68,7 @@ def train(
     ]
     source, adapter = find_base_and_adapter(name, adapter_name, options)
     output = output.expanduser()
-    for origin in (source, *([adapter.source] if adapter else ())):
+    for origin in (source, *([adapter.source] if adapter and not adapter.is_one_file else ())):
         if output.resolve().is_relative_to(origin.folder.resolve()) and not origin.gguf:
             raise NoriaError(
                 f"Noria never writes into a checkpoint. Give a folder outside {origin.name}."

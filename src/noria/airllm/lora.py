@@ -1,0 +1,118 @@
+"""AirLLM's trainer, as PEFT's LoRA on a loaded model."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from noria.adapters.apply import explaining_peft, read_tensors, wrap
+from noria.adapters.files import open_airllm_adapter, peft_library
+from noria.adapters.targets import usual_targets
+from noria.airllm.model import AirLLMBaseModel, Name
+from noria.errors import NoriaError
+from noria.training.examples import IGNORED
+
+
+class AirLLMLoRA(AirLLMBaseModel):
+    """Further arguments are those of `AirLLMBaseModel`. `peft_model` saves in PEFT's format."""
+
+    def __init__(
+        self,
+        model_local_path_or_repo_id: Name,
+        *args: Any,
+        lora_r: int = 16,
+        lora_alpha: float = 32,
+        lora_dropout: float = 0.0,
+        target_modules: Sequence[str] | None = None,
+        lr: float = 1e-4,
+        ce_chunk_size: int = 4096,
+        weight_decay: float = 0.0,
+        packed_experts: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        peft = peft_library()
+        if packed_experts:
+            raise NoriaError("LoRA on packed experts cannot be streamed. Leave packed_experts out.")
+        if kwargs.get("adapter"):
+            raise NoriaError("To go on training an AirLLM adapter, call load_adapter.")
+        super().__init__(model_local_path_or_repo_id, *args, **kwargs)
+        self.lora_r, self.lora_alpha = lora_r, lora_alpha
+        paths = [
+            path
+            for path in usual_targets(self.model)
+            if not target_modules or path.rpartition(".")[2] in target_modules
+        ]
+        if not paths:
+            raise NoriaError(f"The model's layers have none of {target_modules} to adapt.")
+        with explaining_peft("PEFT cannot adapt this model"):
+            settings = {"r": lora_r, "lora_alpha": lora_alpha, "lora_dropout": lora_dropout}
+            config = peft.LoraConfig(**settings, target_modules=paths, task_type="CAUSAL_LM")
+            self.peft_model = wrap(self.model, config)
+        self.model.eval()
+        self._factors = {
+            name.removesuffix(".default.weight"): parameter
+            for name, parameter in self.model.named_parameters()
+            if parameter.requires_grad
+        }
+        self.optimizer = torch.optim.AdamW(self._factors.values(), lr, weight_decay=weight_decay)
+
+    def train_step(
+        self,
+        input_ids: Tensor,
+        labels: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        verbose: bool = False,
+    ) -> float:
+        """Returns the loss before the update."""
+        labels = input_ids if labels is None else labels
+        if attention_mask is not None:
+            labels = labels.masked_fill(attention_mask.to(labels.device) == 0, IGNORED)
+        self.optimizer.zero_grad()
+        with contextlib.ExitStack() as stack, torch.enable_grad():
+            stack.callback(self.model.eval)
+            self.model.train()
+            loss = self(input_ids, attention_mask=attention_mask, labels=labels, use_cache=False).loss
+            if not loss.isfinite():
+                raise NoriaError(
+                    "The loss is not finite, so the adapter is unchanged. Check that some label is "
+                    "not -100, or lower lr."
+                )
+            loss.backward()
+        self.optimizer.step()
+        if verbose:
+            print(f"loss {loss.item():.4f}", flush=True)
+        return float(loss.item())
+
+    def save_adapter(self, path: Name) -> None:
+        """In AirLLM's format. An earlier file is replaced whole or not at all."""
+        partial = Path(f"{os.fspath(path)}.partial")
+        try:
+            with partial.open("wb") as stream:
+                torch.save({n: p.detach().cpu() for n, p in self._factors.items()}, stream)
+                stream.flush()
+                os.fsync(stream.fileno())
+            partial.replace(path)
+        except (OSError, RuntimeError) as error:
+            partial.unlink(missing_ok=True)
+            raise NoriaError(f"Cannot write {os.fspath(path)}: {error}.") from error
+
+    @torch.no_grad()
+    def load_adapter(self, path: Name) -> None:
+        """Nothing changes unless all of it fits."""
+        adapter = open_airllm_adapter(Path(path))
+        state = {
+            key.removeprefix("base_model.model.").removesuffix(".weight"): tensor
+            for key, tensor in read_tensors(self.model, adapter).items()
+        }
+        for name, tensor in state.items():
+            if name not in self._factors or self._factors[name].shape != tensor.shape:
+                raise adapter.refusal(
+                    f"this model has no {name} of shape {list(tensor.shape)}. Give the base, "
+                    "lora_r and target_modules that it was trained with"
+                )
+        for name, tensor in state.items():
+            self._factors[name].copy_(tensor)
