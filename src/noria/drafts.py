@@ -91,6 +91,7 @@ def _prepare(
             )
         saved = sum(tensor.nbytes for tensor in large.stored) - compressed_bytes(large, "4bit")
         _check_room(budget, _bytes_of(make_budget(large, own)) - saved, "its 4-bit copy")
+        large.source.fetch(large.files)  # or compressing would fetch it, and not keep it
         source = cached_copy(large, "4bit", options, report)
     small = draw_blueprint(find_source(source, None, options.token), own)
     if draft != "self":

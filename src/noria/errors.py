@@ -18,7 +18,7 @@ class ContextError(NoriaError):
 
 
 class DiskSpaceError(NoriaError):
-    """A checkpoint that is to be written would not fit its disk."""
+    """A checkpoint that is to be written or downloaded would not fit its disk."""
 
 
 def first_line(error: BaseException) -> str:

@@ -11,9 +11,17 @@ from safetensors.torch import load_file, save_file
 
 import noria
 from noria import AutoModel, NoriaError, airllm
+from noria.adapters.targets import usual_targets
 from noria.compression.merge import merge
 from noria.modeling.options import Options
-from tests.checkpoints import assert_same_logits, edit_tensors, in_memory, memory_for, token_ids
+from tests.checkpoints import (
+    assert_same_logits,
+    edit_json,
+    edit_tensors,
+    in_memory,
+    memory_for,
+    token_ids,
+)
 
 
 def test_a_script_gets_transformers_answer(llama, reference, capsys):
@@ -26,7 +34,7 @@ def test_a_script_gets_transformers_answer(llama, reference, capsys):
     ours, theirs = (each.generate(ids, **settings).sequences for each in (model, reference))
     assert torch.equal(ours, theirs)
     assert_same_logits(model, reference)
-    assert "waiting for the disk" in capsys.readouterr().out
+    assert "load_safe_tensor" in capsys.readouterr().out
     times = model.profiler.profiling_time_dict.values()
     assert sum(map(sum, times)) == pytest.approx(noria.stats(model).pass_seconds)
     assert (llama / "model.safetensors").exists()
@@ -45,6 +53,9 @@ def test_a_compressed_copy_is_reused_until_its_source_changes(copy, tmp_path):
     assert torch.equal(load(), first) and written and stamps() == written
     edit_tensors(copy, lambda ts: ts | {"lm_head.weight": -ts["lm_head.weight"]})
     torch.testing.assert_close(load(), -first, atol=0.05, rtol=0)
+    edit_json(copy / "generation_config.json", eos_token_id=7)
+    load()
+    assert len(stamps()) == 3 * len(written)
 
 
 def test_splitting_writes_only_what_is_compressed(llama, tmp_path, monkeypatch):
@@ -67,7 +78,7 @@ def split(copy):
     for name, tensors in layers.items():
         save_file(tensors, folder / f"{name}.safetensors")
         (folder / f"{name}.safetensors.done").touch()
-    (copy / "model.safetensors").unlink()
+    (copy / "model.safetensors").rename(copy / "model-00002-of-00002.safetensors")
     (copy / "model.safetensors.index.json").write_text('{"weight_map": {"a": "gone.safetensors"}}')
     return folder
 
@@ -125,3 +136,9 @@ def test_a_trained_adapter_file_loads_again_in_every_way(llama, reference, tmp_p
     torch.save(factors | {"model.layers.0.mlp.experts.lora_gate_up_A": ids}, path)
     with pytest.raises(NoriaError, match="not an AirLLM adapter of linear layers alone"):
         noria.load(llama, adapter=path)
+
+
+def test_a_table_within_a_layer_is_no_default_target(reference):
+    model = copying.deepcopy(reference)
+    model.model.layers[0].ngrams = torch.nn.Embedding(10, 4)
+    assert usual_targets(model).keys() == usual_targets(reference).keys() != set()

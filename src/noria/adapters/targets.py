@@ -24,10 +24,13 @@ _NOT_BY_DEFAULT = re.compile(
 
 
 def _adaptable(model: PreTrainedModel) -> dict[str, tuple[int, bool]]:
-    """Each module's inputs plus outputs, and whether it is in a layer."""
+    """Each module's inputs plus outputs, and whether it is a product in a layer."""
     inside = {module for layer in layers_of(model) for module in layer.modules()}
     return {
-        path: (sum(module.weight.shape), module in inside)
+        path: (
+            sum(module.weight.shape),
+            module in inside and not isinstance(module, torch.nn.Embedding),
+        )
         for path, module in model.named_modules()
         if isinstance(module, Conv1D | torch.nn.Embedding | torch.nn.Linear)
         and not re.search("Router|Grouped", type(module).__name__)  # no plain product

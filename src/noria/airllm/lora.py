@@ -1,7 +1,7 @@
 """AirLLM's trainer, as PEFT's LoRA on a loaded model."""
 
-import contextlib
 import os
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,10 @@ from noria.adapters.apply import explaining_peft, read_tensors, wrap
 from noria.adapters.files import open_airllm_adapter, peft_library
 from noria.adapters.targets import usual_targets
 from noria.airllm.model import AirLLMBaseModel, Name
+from noria.checkpoint.hub import find_source
 from noria.errors import NoriaError
 from noria.training.examples import IGNORED
+from noria.training.start import name_the_base
 
 
 class AirLLMLoRA(AirLLMBaseModel):
@@ -39,6 +41,8 @@ class AirLLMLoRA(AirLLMBaseModel):
             raise NoriaError("LoRA on packed experts cannot be streamed. Leave packed_experts out.")
         if kwargs.get("adapter"):
             raise NoriaError("To go on training an AirLLM adapter, call load_adapter.")
+        if len(args) > 9:
+            raise NoriaError("Give lora_r and the arguments after it by name.")
         super().__init__(model_local_path_or_repo_id, *args, **kwargs)
         self.lora_r, self.lora_alpha = lora_r, lora_alpha
         paths = [
@@ -52,6 +56,9 @@ class AirLLMLoRA(AirLLMBaseModel):
             settings = {"r": lora_r, "lora_alpha": lora_alpha, "lora_dropout": lora_dropout}
             config = peft.LoraConfig(**settings, target_modules=paths, task_type="CAUSAL_LM")
             self.peft_model = wrap(self.model, config)
+        name_the_base(
+            self.peft_model, find_source(model_local_path_or_repo_id, None, self.hf_token)
+        )
         self.model.eval()
         self._factors = {
             name.removesuffix(".default.weight"): parameter
@@ -71,31 +78,43 @@ class AirLLMLoRA(AirLLMBaseModel):
         labels = input_ids if labels is None else labels
         if attention_mask is not None:
             labels = labels.masked_fill(attention_mask.to(labels.device) == 0, IGNORED)
+        if bool((labels[:, 1:] == IGNORED).all()):
+            warnings.warn("This batch has no token to learn, so it changes nothing.", stacklevel=2)
+            return 0.0
         self.optimizer.zero_grad()
-        with contextlib.ExitStack() as stack, torch.enable_grad():
-            stack.callback(self.model.eval)
-            self.model.train()
-            loss = self(input_ids, attention_mask=attention_mask, labels=labels, use_cache=False).loss
-            if not loss.isfinite():
-                raise NoriaError(
-                    "The loss is not finite, so the adapter is unchanged. Check that some label is "
-                    "not -100, or lower lr."
-                )
-            loss.backward()
+        call = {"input_ids": input_ids, "attention_mask": attention_mask, "labels": labels}
+        loss = self._call(self._learn, **call, use_cache=False)
         self.optimizer.step()
         if verbose:
-            print(f"loss {loss.item():.4f}", flush=True)
+            print(f"loss {loss:.4f}", flush=True)
+        return float(loss)
+
+    @torch.enable_grad()
+    def _learn(self, **call: Any) -> float:
+        """The base's own dropout stays off."""
+        for name, module in self.model.named_modules():
+            module.training = ".lora_dropout" in name
+        try:
+            loss = self.model(**call).loss
+            if not loss.isfinite():
+                raise NoriaError("The loss is not finite, so the adapter is unchanged. Lower lr.")
+            loss.backward()
+        finally:
+            self.model.eval()
         return float(loss.item())
 
     def save_adapter(self, path: Name) -> None:
         """In AirLLM's format. An earlier file is replaced whole or not at all."""
-        partial = Path(f"{os.fspath(path)}.partial")
+        target = Path(path).expanduser()
+        if target.suffix == ".safetensors":
+            raise NoriaError(f"AirLLM's format is not safetensors. Save to {target.stem}.pt.")
+        partial = target.with_name(f".{target.name}.noria-{os.getpid()}")
         try:
             with partial.open("wb") as stream:
                 torch.save({n: p.detach().cpu() for n, p in self._factors.items()}, stream)
                 stream.flush()
                 os.fsync(stream.fileno())
-            partial.replace(path)
+            partial.replace(target)
         except (OSError, RuntimeError) as error:
             partial.unlink(missing_ok=True)
             raise NoriaError(f"Cannot write {os.fspath(path)}: {error}.") from error

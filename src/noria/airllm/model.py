@@ -30,8 +30,14 @@ def _to_load(
         raise NoriaError(f"compression cannot be {compression!r}. Give 4bit, 8bit or lossless.")
     if deletes:
         warnings.warn(
-            "delete_original deletes nothing: Noria reads a checkpoint where it lies, and finds a "
-            "compressed copy by it. To keep only a copy, make one with `noria compress`.",
+            "delete_original deletes nothing: Noria reads a checkpoint where it lies, and never "
+            "changes one. To keep only a copy, make one with `noria compress`.",
+            stacklevel=3,
+        )
+    if home and (split := Path(home).expanduser() / "splitted_model").is_dir():
+        warnings.warn(
+            f"Noria reads {os.fspath(name)} itself, and not AirLLM's split. If only the split is "
+            f"left, give {split} as the model.",
             stacklevel=3,
         )
     if compression is None:
@@ -49,9 +55,11 @@ def split_and_save_layers(
     delete_original: bool = False,
     repo_id: str | None = None,
     hf_token: str | None = None,
+    *,
+    trust_remote_code: bool = False,
 ) -> str:
     """Returns what to load. Nothing needs splitting, so only `compression` writes anything."""
-    name, options = repo_id or checkpoint_path, Options(token=hf_token)
+    name, options = checkpoint_path, Options(token=hf_token, trust_remote_code=trust_remote_code)
     found = _to_load(name, options, compression, layer_shards_saving_path, delete_original)
     return os.fspath(found)
 
@@ -88,7 +96,7 @@ class AirLLMBaseModel:
         self.model: Any = load_all(name, options, draft, adapter)
         self.tokenizer, self.config = self.model.tokenizer, self.model.config
         self.device, self.dtype = runtime_of(self.model).device, self.model.dtype
-        self.max_seq_len, self.compression = max_seq_len, compression
+        self.max_seq_len, self.compression, self.hf_token = max_seq_len, compression, hf_token
         self.profiling_mode, self.profiler = profiling_mode, Profiler()
         self._noria = runtime_of(self.model)  # for noria.stats and noria.close
 
@@ -99,6 +107,9 @@ class AirLLMBaseModel:
     @generation_config.setter
     def generation_config(self, config: Any) -> None:
         self.model.generation_config = config
+
+    def modules(self) -> Any:
+        return self.model.modules()
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         return self._call(self.model.generate, *args, **kwargs)

@@ -12,8 +12,9 @@ class Profiler:
 
     def add_passes(self, before: Stats, after: Stats) -> None:
         waited = after.stall_seconds - before.stall_seconds
-        self.add_profiling_time("waiting for the disk", waited)
-        self.add_profiling_time("computing", after.pass_seconds - before.pass_seconds - waited)
+        self.add_profiling_time("load_safe_tensor", waited)
+        self.add_profiling_time("compression_time", 0.0)  # decoding is a part of each product
+        self.add_profiling_time("compute", after.pass_seconds - before.pass_seconds - waited)
 
     def clear_profiling_time(self) -> None:
         for times in self.profiling_time_dict.values():

@@ -1,5 +1,6 @@
 """A checkpoint that AirLLM has split into a file for each layer, and may have deleted since."""
 
+import re
 from pathlib import Path
 
 from noria.checkpoint.source import Folder
@@ -24,12 +25,20 @@ class Split(Folder):
         return [*others, *(f"{_NAME}/{file}" for file in layers)]
 
 
+def _has_weights(names: list[str]) -> bool:
+    """AirLLM deletes every shard but the last."""
+    counts = [
+        int(m[1]) for name in names if (m := re.search(r"-of-(\d+)\.(safetensors|bin)$", name))
+    ]
+    is_single = any(name in names for name in ("model.safetensors", "pytorch_model.bin"))
+    return is_single or (bool(counts) and len(counts) >= counts[0])
+
+
 def find_split(path: Path, name: str) -> Split | None:
-    """If `path` is a split, or a folder that has one and no weights of its own."""
+    """If `path` is a split, or a folder that has one and lacks weights of its own."""
     names = Folder(path, name).names()
     if "config.json" in names:
-        is_emptied = not any(file.endswith(_WEIGHTS) for file in names)
-        return Split(path, name) if is_emptied and (path / _NAME).is_dir() else None
+        return Split(path, name) if (path / _NAME).is_dir() and not _has_weights(names) else None
     own = path.resolve()
     if own.name in (f"{_NAME}.4bit", f"{_NAME}.8bit"):
         raise NoriaError(

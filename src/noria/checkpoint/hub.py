@@ -19,7 +19,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, validat
 from noria.checkpoint.airllm_split import find_split
 from noria.checkpoint.gguf_header import MAGIC
 from noria.checkpoint.source import Folder, Source, choose_gguf
-from noria.errors import NoriaError, first_line
+from noria.errors import DiskSpaceError, NoriaError, first_line
 from noria.sizes import format_size
 
 _UNREACHABLE = (httpx2.TransportError, errors.OfflineModeIsEnabled)
@@ -71,6 +71,12 @@ def _on_the_hub(
         api = hub.HfApi(token=token)
         offline = hub.constants.HF_HUB_OFFLINE
         commit = api.resolve_revision(name, revision=revision, local_files_only=offline).resolved
+        if (
+            not wanted
+            and (snapshots / commit).is_dir()
+            and (split := find_split(snapshots / commit, label))
+        ):
+            return split
         try:
             tree = api.list_repo_tree(name, revision=commit, recursive=True)
             sizes = {entry.path: entry.size for entry in tree if isinstance(entry, hub.RepoFile)}
@@ -127,7 +133,7 @@ class Repository:
         cache = next(folder for folder in self.folder.parents if folder.exists())
         needed, free = self.bytes_to_fetch(absent), shutil.disk_usage(cache).free
         if needed > free:
-            raise NoriaError(
+            raise DiskSpaceError(
                 f"{self.name} needs {format_size(needed)} of disk, and {cache} has "
                 f"{format_size(free)} free. Make room, or set HF_HUB_CACHE to a larger disk."
             )

@@ -6,6 +6,7 @@ import hashlib
 import itertools
 import json
 import os
+import re
 import shutil
 import warnings
 from collections.abc import Callable, Iterator
@@ -173,10 +174,15 @@ def count_workers(entries: list[Entry], options: Options, held: int = 0) -> int:
     return min(torch.get_num_threads() + 1, 16, (total - fixed) // WORKER_BYTES)
 
 
+def is_a_commit(source: Source) -> bool:
+    """Whether it is a folder of the hub's cache, whose files never change."""
+    return bool(re.search(r"/models--[^/]+/snapshots/[0-9a-f]{40}$", source.folder.as_posix()))
+
+
 def identity_of(blueprint: Blueprint) -> str:
     """The same for the same weights: the hub's commit, or the files' sizes and times."""
     source = blueprint.source
-    if source.folder.parent.name == "snapshots":
+    if is_a_commit(source):
         return f"{source.folder.parent.parent.name}@{source.folder.name}"
     states = [
         (file, (source.folder / file).stat()) for file in (*blueprint.index.files, "config.json")

@@ -6,7 +6,8 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from noria.compression.compress import compress, entries_of, identity_of
+from noria.checkpoint.fingerprint import fingerprint
+from noria.compression.compress import compress, entries_of, identity_of, is_a_commit
 from noria.modeling.blueprint import Blueprint
 from noria.modeling.options import Options
 
@@ -27,10 +28,12 @@ def cached_copy(
     report: Callable[[float, float], None] = lambda done, total: None,
     home: Path | None = None,
 ) -> Path:
-    """Makes it unless it is there. The original is downloaded, since a copy is found by it."""
+    """Makes it unless it is there."""
     source = blueprint.source
-    source.fetch(blueprint.files)
-    digest = hashlib.sha256(identity_of(blueprint).encode()).hexdigest()[:16]
+    identity = identity_of(blueprint)
+    if not is_a_commit(source):  # the copy has the tokenizer and settings too
+        identity += fingerprint(source.folder, blueprint.files)
+    digest = hashlib.sha256(identity.encode()).hexdigest()[:16]
     label = re.sub(r"[^\w.-]", "-", Path(source.name).name)[:80]
     folder = (home.expanduser() if home else cache_folder()) / f"{label}-{target}-{digest}"
     if not (folder / "config.json").exists():  # it is written last

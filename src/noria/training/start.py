@@ -50,26 +50,22 @@ def trainable(
             torch.manual_seed(recipe.seed)
             with explaining_peft("PEFT cannot adapt this model"):
                 wrapped = wrap(model, config)
-        is_local = os.path.exists(os.path.expanduser(source.name)) and not isinstance(
-            source, Repository
-        )
-        config = wrapped.peft_config["default"]
-        config.base_model_name_or_path = (
-            os.path.abspath(os.path.expanduser(source.name)) if is_local else source.name
-        )
+        name_the_base(wrapped, source)
         if not (adapter and adapter.names_the_base):
-            config.revision = options.revision
-        kind = type(model)
-        if not model.is_remote_code() and kind.__name__ != MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(
-            model.config.model_type
-        ):
-            # PEFT's Auto classes would build the causal class, whose modules have other paths.
-            config.task_type = None
-            config.auto_mapping = {
-                "base_model_class": kind.__name__,
-                "parent_library": kind.__module__,
-            }
+            wrapped.peft_config["default"].revision = options.revision
         yield wrapped
+
+
+def name_the_base(wrapped: Any, source: Source) -> None:
+    """In the adapter's config, so that PEFT's Auto classes build the same model again."""
+    model, config = wrapped.get_base_model(), wrapped.peft_config["default"]
+    path = os.path.expanduser(source.name)
+    is_local = os.path.exists(path) and not isinstance(source, Repository)
+    config.base_model_name_or_path = os.path.abspath(path) if is_local else source.name
+    kind, causal = type(model), MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model.config.model_type)
+    if not model.is_remote_code() and kind.__name__ != causal:  # whose modules have other paths
+        config.task_type = None
+        config.auto_mapping = {"base_model_class": kind.__name__, "parent_library": kind.__module__}
 
 
 def _refuse_other_settings(adapter: Adapter, recipe: Recipe) -> None:
