@@ -123,7 +123,8 @@ class Tiling:
     ) -> None:
         self.matrices = tuple(matrices)
         sized = [(matrix, matrix.nbytes) for matrix in matrices]
-        target = tile_bytes or tile_bytes_for(sum(size for _, size in sized))
+        ranks = 1 + max((matrix.owner for matrix in matrices if matrix.owner >= 0), default=0)
+        target = tile_bytes or tile_bytes_for(sum(size for _, size in sized) // ranks)
         slot = _slot_bytes(Counter(size for matrix, size in sized if matrix.expert >= 0), target)
         self.tile_rows = [_tile_rows(m.rows, n, target if m.expert < 0 else slot) for m, n in sized]
         counts = [-(-m.rows // rows) for m, rows in zip(matrices, self.tile_rows, strict=True)]
