@@ -5,6 +5,7 @@ It prints what it saw as JSON.
 
 import contextlib
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -63,6 +64,9 @@ def main(victim, output, *arguments):
         listening = {c.laddr.ip for c in psutil.net_connections() if c.status == "LISTEN"}
         (driver if victim == "driver" else workers[0]).kill()
         seen = {"lines": lines_in(output), "listening": sorted(listening)}
+        seen["modes"] = [
+            p.stat().st_mode & 0o777 for p in Path(os.environ["TMPDIR"]).glob("noria-*")
+        ]
         seen["code"] = driver.wait(300)
         wait_until(lambda: not any(map(is_alive, workers)), 30)
     finally:

@@ -28,7 +28,9 @@ def source(tmp_path):
 
 
 def run(*command):
-    with tempfile.TemporaryDirectory() as short:  # a killed driver leaves Ray's folder behind
+    with tempfile.TemporaryDirectory(
+        dir="/tmp"
+    ) as short:  # a killed driver leaves Ray's folder behind
         return subprocess.run(
             isolated(sys.executable, "-m", *command),
             capture_output=True,
@@ -44,7 +46,7 @@ def disturbed(victim, llama, source, out):
     assert done.returncode == 0, done.stderr
     seen = json.loads(done.stdout)
     assert seen["lines"] < ROWS, "the kill came too late to show anything"
-    assert seen["unroutable"] == 0
+    assert seen["unroutable"] == 0 and seen["modes"] == [0o700]
     for address in map(ipaddress.ip_address, seen["listening"]):
         assert (getattr(address, "ipv4_mapped", None) or address).is_loopback, seen["listening"]
     return seen

@@ -12,7 +12,7 @@ import noria
 from noria.generation.answer import answer
 from noria.generation.drafter import choose_likeliest
 from noria.generation.speculation import Guess
-from tests.checkpoints import memory_for, prefill_and_decode, token_ids
+from tests.checkpoints import memory_for, prefill_and_decode, span_of, token_ids
 from tests.simulated import SimulatedDevice, budgets
 
 RANK = int(os.environ.get("RANK", 0))
@@ -58,12 +58,10 @@ def logits(root):
 def reads(root):
     found = {}
     for folder in sorted((root / "large").iterdir()):
-        model = noria.load(
-            folder,
-            memory=memory_for(folder, 0.15, "float32"),
-            dtype="float32",
-            tensor_parallel=True,
-        )
+        settings = {"dtype": "float32", "tensor_parallel": True}
+        budget = noria.load(folder, memory="40MiB", **settings)._noria.budget
+        memory = budget.fixed + budget.short_needs() + int(0.3 * span_of(budget.tiling))
+        model = noria.load(folder, memory=memory, **settings)
         found[folder.name] = bytes_for_tokens(model)
     return found
 

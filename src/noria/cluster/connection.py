@@ -62,7 +62,8 @@ def connected(address: str) -> Iterator[None]:
             # Ray's sockets lie deep within it, and a socket's path has about 100 bytes at most.
             parent = "/tmp" if os.name == "posix" and len(tempfile.gettempdir()) > 20 else None
             folder = tempfile.TemporaryDirectory("", "noria-", parent, ignore_cleanup_errors=True)
-            settings["_temp_dir"] = stack.enter_context(folder)
+            # Ray opens its own folder to every user, so that one goes inside ours.
+            settings["_temp_dir"] = os.path.join(stack.enter_context(folder), "r")
             settings |= {"include_dashboard": False, "object_store_memory": _STORE_BYTES}
         stack.callback(ray.shutdown)
         try:
