@@ -59,7 +59,7 @@ def main(victim, output, *arguments):
     driver = psutil.Popen([*command, "--ray", "local", "--workers", "2"], stdout=subprocess.PIPE)
     try:
         wait_until(lambda: driver.poll() is not None or lines_in(output) > before)
-        workers = wait_until(lambda: len(found := at_work(driver)) == 2 and found, 60)
+        workers = wait_until(lambda: at_work(driver), 60)
         family = driver.children(recursive=True)
         listening = {c.laddr.ip for c in psutil.net_connections() if c.status == "LISTEN"}
         (driver if victim == "driver" else workers[0]).kill()

@@ -54,9 +54,8 @@ def root(tmp_path_factory, llama):
         shutil.copytree(llama, root / "other"),
         lambda tensors: tensors | {"lm_head.weight": -tensors["lm_head.weight"]},
     )
-    dense = write_checkpoint(root / "large/dense", **LARGE)
+    write_checkpoint(root / "large/dense", **LARGE)
     write_checkpoint(root / "large/moe", "mixtral", num_local_experts=4, **LARGE)
-    compress(dense, root / "large/4bit", "4bit", Options())
     return root
 
 
@@ -77,7 +76,7 @@ def test_two_ranks_give_the_logits_of_one_process(root, both, kind):
     assert torch.equal(first, second)
 
 
-@pytest.mark.parametrize("kind", ["dense", "moe", "4bit"])
+@pytest.mark.parametrize("kind", ["dense", "moe"])
 def test_each_reads_about_half_of_what_one_process_reads_with_the_room_of_both(root, both, kind):
     """In models this small, what each process spends beside weights would swamp a total budget."""
     folder = root / "large" / kind

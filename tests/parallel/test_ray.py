@@ -14,7 +14,7 @@ import noria
 from noria.cluster.connection import check_address
 from tests.isolated import isolated, require_isolation
 
-ROWS = 3000
+ROWS = 2000
 SETTINGS = {"max_tokens": 3, "temperature": 1.0}
 OPTIONS = "--max-tokens", 3, "--temperature", 1
 

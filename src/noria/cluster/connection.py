@@ -6,6 +6,7 @@ import logging
 import os
 import secrets
 import socket
+import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -51,12 +52,14 @@ def connected(address: str) -> Iterator[None]:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
         # Otherwise any user of this machine could run code through its ports.
         os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
+        os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  # or any other work starves them
     import ray
     import ray.data
 
     warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
     with contextlib.ExitStack() as stack:
+        stack.enter_context(_stdout_to_stderr())
         settings: dict[str, Any] = dict(_QUIETLY)
         if address == "local":
             # Ray's sockets lie deep within it, and a socket's path has about 100 bytes at most.
@@ -72,6 +75,20 @@ def connected(address: str) -> Iterator[None]:
         except Exception as error:  # Ray raises bare ones too
             raise NoriaError(f"Cannot use Ray at {address}: {first_line(error)}.") from error
         yield
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Ray prints there from Python and from C++, and stdout is for the command's result."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(kept, 1)
+        os.close(kept)
 
 
 def _without_api_server() -> contextlib.AbstractContextManager[object]:
