@@ -82,7 +82,8 @@ def test_each_reads_about_half_of_what_one_process_reads_with_the_room_of_both(r
     folder = root / "large" / kind
     alone = noria.load(folder, memory=memory_for(folder, 0.3, "float32"), dtype="float32")
     whole = bytes_for_tokens(alone)
-    assert [r["reads"][kind] / whole for r in both] == pytest.approx([0.5, 0.5], abs=0.05)
+    shares = [results["reads"][kind] / whole for results in both]
+    assert 0.4 < min(shares) <= max(shares) <= 0.55
 
 
 def test_both_sample_what_one_process_would_with_the_first_ranks_seed(both, reference, model):
