@@ -11,7 +11,6 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 from noria.errors import NoriaError, first_line
 from noria.sizes import MIB
@@ -96,4 +95,6 @@ def _without_api_server() -> contextlib.AbstractContextManager[object]:
 
     Ray has no option to leave it out. If a later Ray renames it, this fails rather than start it.
     """
+    from unittest import mock  # not at the top, where every command would import asyncio for it
+
     return mock.patch("ray._private.node.Node.start_api_server")
