@@ -6,7 +6,7 @@ import hashlib
 import re
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
@@ -14,7 +14,8 @@ from transformers import PreTrainedModel
 
 from noria.adapters.dora import freeze_dora, keep_transposed
 from noria.adapters.files import Adapter, peft_library
-from noria.checkpoint.tensor import StoredTensor
+from noria.checkpoint.index import read_header
+from noria.checkpoint.tensor import StoredTensor, damaged
 from noria.errors import NoriaError, first_line
 from noria.modeling.loader import runtime_of
 from noria.modeling.weight import StreamedWeight, copyable
@@ -108,15 +109,19 @@ def tensors_to_save(wrapped: Any, start: Adapter | None) -> dict[str, Tensor]:
 def read_tensors(model: PreTrainedModel, adapter: Adapter) -> dict[str, Tensor]:
     """Under the keys that they have in this model."""
     moved = _new_keys(model, adapter)
-    return {moved[key]: _read(adapter, stored) for key, stored in adapter.tensors.items()}
+    # Opened once, so that all come from one save of a run that is still training it.
+    with adapter.reading(adapter.file) as stream:
+        if [*read_header(adapter.source, adapter.file, {}).values()] != [*adapter.tensors.values()]:
+            raise adapter.refusal(f"{adapter.file} was replaced while the model loaded. Try again")
+        return {moved[key]: _read(stream, stored) for key, stored in adapter.tensors.items()}
 
 
-def _read(adapter: Adapter, stored: StoredTensor) -> Tensor:
+def _read(stream: BinaryIO, stored: StoredTensor) -> Tensor:
     """Not mapped, since mapped pages would count twice."""
     data = torch.empty(stored.nbytes, dtype=torch.uint8, device="cpu")
-    with adapter.source.open(stored.file) as stream:
-        stream.seek(stored.offset)
-        stream.readinto(data.numpy().data)  # type: ignore[attr-defined]
+    stream.seek(stored.offset)
+    if stream.readinto(data.numpy().data) < stored.nbytes:  # type: ignore[attr-defined]
+        raise damaged(stream.name, "it is cut short")
     flat = data.view(getattr(torch, stored.dtype))
     return (
         flat.as_strided(stored.shape, stored.strides) if stored.strides else flat.view(stored.shape)

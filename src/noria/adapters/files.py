@@ -1,16 +1,20 @@
 """An adapter's folder or repository: what it says, and whether Noria can apply it."""
 
+import contextlib
+import io
 import os
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from noria.checkpoint.fingerprint import fingerprint
 from noria.checkpoint.hub import find_source
 from noria.checkpoint.index import read_header, read_json
 from noria.checkpoint.source import Folder, Source
 from noria.checkpoint.tensor import StoredTensor
+from noria.encodings.own import JOURNAL
 from noria.errors import NoriaError
 from noria.modeling.options import Options
 
@@ -46,9 +50,27 @@ class Adapter:
         return sum(t.numel * 4 if "lora_" in key else t.nbytes for key, t in self.tensors.items())
 
     @property
+    def files(self) -> list[str]:
+        """The config comes last, since it is what makes a folder an adapter."""
+        if self.is_one_file:
+            return [self.file]
+        return [self.file, *[TEMPLATE] * bool(self.source.size(TEMPLATE)), CONFIG]
+
+    @property
     def template(self) -> str | None:
-        has_one = not self.is_one_file and self.source.size(TEMPLATE)
-        return (self.source.folder / TEMPLATE).read_text("utf-8", "replace") if has_one else None
+        if TEMPLATE not in self.files:
+            return None
+        with self.reading(TEMPLATE) as stream:
+            return io.TextIOWrapper(stream, "utf-8", "replace").read()
+
+    @contextlib.contextmanager
+    def reading(self, file: str) -> Iterator[BinaryIO]:
+        try:
+            with self.source.open(file) as stream:
+                yield stream
+        except OSError as error:
+            path = self.source.folder / file
+            raise NoriaError(f"Cannot read {path}: {error.strerror}.") from None
 
     def fingerprint(self) -> str:
         files = [self.file] if self.is_one_file else [CONFIG, self.file]
@@ -89,7 +111,7 @@ def open_adapter(source: Source) -> Adapter:
 
 def open_airllm_adapter(path: Path) -> Adapter:
     """One torch file of `<module>.lora_A` and `.lora_B`, which does not say their scale."""
-    source = Folder(path.expanduser().parent, str(path))
+    source = Folder(Path(os.path.expanduser(path)).parent, str(path))
     tensors = read_header(source, path.name, {})
     modules = {key.rpartition(".")[0] for key in tensors}
     factors = {f"{module}.lora_{factor}" for module in modules for factor in "AB"}
@@ -122,14 +144,28 @@ def _open_named(name: str | os.PathLike[str], options: Options) -> Adapter:
     return open_adapter(source)
 
 
+def require_outside(folder: Path, source: Source, adapter: Adapter | None) -> None:
+    """A model or an adapter that is one file has no claim on the folder around it."""
+    origins = {"a checkpoint": source} if not source.gguf else {}
+    if adapter and not adapter.is_one_file:
+        origins["an adapter"] = adapter.source
+    target = Path(os.path.realpath(os.path.expanduser(folder)))
+    for kind, origin in origins.items():
+        if target.is_relative_to(os.path.realpath(origin.folder)):
+            raise NoriaError(
+                f"Noria never writes into {kind}. Give a folder outside {origin.name}."
+            )
+
+
 def find_base_and_adapter(
     name: str | os.PathLike[str], adapter: str | os.PathLike[str] | None, options: Options
 ) -> tuple[Source, Adapter | None]:
     """`name` may itself be an adapter, which then names its base."""
     source = find_source(name, options.revision, options.token)
-    if source.size(CONFIG) is None or source.gguf:
+    is_unfinished = source.size(JOURNAL) is not None and source.size("config.json") is None
+    if source.size(CONFIG) is None or source.gguf or is_unfinished:
         return source, None if adapter is None else _open_named(adapter, options)
-    if adapter is not None:
+    if adapter is not None and os.path.normpath(adapter) != os.path.normpath(source.name):
         raise NoriaError(f"{source.name} is an adapter already. Give its base as the model.")
     own = replace(open_adapter(source), names_the_base=True)
     weights = (n for n in source.names() if n.startswith(("model.", "model-", "pytorch_model")))

@@ -44,6 +44,12 @@ class AirLLMLoRA(AirLLMBaseModel):
         if len(args) > 9:
             raise NoriaError("Give lora_r and the arguments after it by name.")
         super().__init__(model_local_path_or_repo_id, *args, **kwargs)
+        if getattr(self.model, "peft_config", None):
+            self._noria.close()
+            raise NoriaError(
+                f"{os.fspath(model_local_path_or_repo_id)} is a PEFT adapter. Go on training it "
+                "with `noria train`, or give its base here."
+            )
         self.lora_r, self.lora_alpha = lora_r, lora_alpha
         paths = [
             path
@@ -105,7 +111,7 @@ class AirLLMLoRA(AirLLMBaseModel):
 
     def save_adapter(self, path: Name) -> None:
         """In AirLLM's format. An earlier file is replaced whole or not at all."""
-        target = Path(path).expanduser()
+        target = Path(os.path.expanduser(path))
         if target.suffix == ".safetensors":
             raise NoriaError(f"AirLLM's format is not safetensors. Save to {target.stem}.pt.")
         partial = target.with_name(f".{target.name}.noria-{os.getpid()}")

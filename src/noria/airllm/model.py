@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 import torch
 from torch.utils._pytree import tree_map_only
 
+from noria.adapters.files import find_base_and_adapter
 from noria.airllm.profiler import Profiler
-from noria.checkpoint.hub import find_source
 from noria.compression.copies import cached_copy
 from noria.errors import NoriaError
 from noria.loading import load_all
@@ -34,7 +34,8 @@ def _to_load(
             "changes one. To keep only a copy, make one with `noria compress`.",
             stacklevel=3,
         )
-    if home and (split := Path(home).expanduser() / "splitted_model").is_dir():
+    folder = Path(os.path.expanduser(home)) if home else None
+    if folder and (split := folder / "splitted_model").is_dir():
         warnings.warn(
             f"Noria reads {os.fspath(name)} itself, and not AirLLM's split. If only the split is "
             f"left, give {split} as the model.",
@@ -42,8 +43,9 @@ def _to_load(
         )
     if compression is None:
         return name
-    blueprint = draw_blueprint(find_source(name, None, options.token), options)
-    return cached_copy(blueprint, compression, options, home=Path(home) if home else None)
+    source, adapter = find_base_and_adapter(name, None, options)
+    blueprint = draw_blueprint(source, options)
+    return cached_copy(blueprint, compression, options, home=folder, adapter=adapter)
 
 
 def split_and_save_layers(

@@ -44,8 +44,9 @@ class Job:
         if limit is not None and (type(limit) is not int or limit < 1):
             raise NoriaError(f"limit cannot be {limit!r}. Give a positive number of rows.")
         self._limit, self._start, self._done_before, self._tokens = limit, 0.0, 0, 0
-        self._input, output = Input(Path(source).expanduser(), settings), Path(output).expanduser()
-        if output.exists() and output.samefile(self._input.path):
+        source, output = (Path(os.path.expanduser(path)) for path in (source, output))
+        self._input = Input(source, settings)
+        if os.path.exists(output) and output.samefile(self._input.path):
             raise NoriaError(f"{output} is the input. Give another file for the output.")
         if settings.schema is not None:
             compile_schema(settings.schema)

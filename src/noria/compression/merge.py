@@ -1,7 +1,6 @@
 """`noria merge`: a plain checkpoint with an adapter folded in, under the base's own keys."""
 
 import functools
-import json
 import os
 from collections import defaultdict
 from collections.abc import Callable
@@ -13,16 +12,16 @@ import torch
 from torch import Tensor
 
 from noria.adapters.apply import apply_adapter
-from noria.adapters.files import TEMPLATE, Adapter, find_base_and_adapter
+from noria.adapters.files import TEMPLATE, Adapter, find_base_and_adapter, require_outside
 from noria.checkpoint.tensor import ITEM_BYTES, StoredTensor
-from noria.compression.compress import (
+from noria.compression.shards import Entry
+from noria.compression.writer import (
     Compressed,
     config_for,
     count_workers,
     identity_of,
     write_checkpoint,
 )
-from noria.compression.shards import Entry
 from noria.errors import NoriaError
 from noria.modeling.blueprint import Blueprint, draw_blueprint
 from noria.modeling.keys import Binding
@@ -78,11 +77,7 @@ def merge(
     assert adapter
     if source.gguf:
         raise NoriaError(f"{source.name} is GGUF. Merge into the model's safetensors checkpoint.")
-    target = Path(os.path.expanduser(folder)).resolve()
-    if not adapter.is_one_file and target.is_relative_to(adapter.source.folder.resolve()):
-        raise NoriaError(
-            f"Noria never writes into an adapter. Give a folder outside {adapter.source.name}."
-        )
+    require_outside(folder, source, adapter)
     blueprint = draw_blueprint(source, options)
     count_workers([], options, adapter.nbytes)  # refuses before the adapter is read
     config = config_for(source, "original")
@@ -92,8 +87,7 @@ def merge(
             part["tie_word_embeddings"] = False
     job = {"format": "merged", "source": identity_of(blueprint), "adapter": adapter.fingerprint()}
     own = {TEMPLATE: adapter.source} if adapter.template else {}
-    text = json.dumps(config, indent=2).encode() + b"\n"
-    return write_checkpoint(blueprint, entries, job, text, folder, options, report, own)
+    return write_checkpoint(blueprint, entries, job, config, folder, options, report, own)
 
 
 def _changes(blueprint: Blueprint, adapter: Adapter) -> dict[str, _Change]:

@@ -20,8 +20,9 @@ import numpy as np
 import torch
 
 from noria.adapters.apply import tensors_to_save
-from noria.adapters.files import Adapter, find_base_and_adapter
+from noria.adapters.files import Adapter, find_base_and_adapter, require_outside
 from noria.errors import NoriaError
+from noria.modeling.devices import check_device
 from noria.modeling.loader import runtime_of
 from noria.modeling.options import Options
 from noria.modeling.runtime import Runtime
@@ -62,17 +63,13 @@ def train(
     adapter_name: str | None = None,
     report: Callable[[Runtime, TrainReport], None] = lambda *_: None,
 ) -> TrainReport:
+    check_device(options)
     files = [
-        Records(path.expanduser(), recipe.skip_bad_records)
+        Records(Path(os.path.expanduser(path)), recipe.skip_bad_records)
         for path in filter(None, (data, validation))
     ]
     source, adapter = find_base_and_adapter(name, adapter_name, options)
-    output = output.expanduser()
-    for origin in (source, *([adapter.source] if adapter and not adapter.is_one_file else ())):
-        if output.resolve().is_relative_to(origin.folder.resolve()) and not origin.gguf:
-            raise NoriaError(
-                f"Noria never writes into a checkpoint. Give a folder outside {origin.name}."
-            )
+    require_outside(output, source, adapter)
     identity = dataclasses.asdict(recipe) | {
         "alpha": None if recipe.alpha == 2 * recipe.rank else recipe.alpha,
         "data_file": files[0].digest,
@@ -80,7 +77,7 @@ def train(
         "starting_adapter": adapter and adapter.fingerprint(),
     }
     with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(contextlib.closing(Folder(output)))
+        folder = stack.enter_context(contextlib.closing(Folder(Path(os.path.expanduser(output)))))
         folder.agree(identity)
         wrapped = stack.enter_context(trainable(source, adapter, recipe, options))
         model = wrapped.get_base_model()

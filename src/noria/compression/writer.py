@@ -1,0 +1,185 @@
+"""Writes a checkpoint from another's tensors, within a budget, for compress and merge."""
+
+import contextlib
+import functools
+import hashlib
+import itertools
+import json
+import os
+import re
+import shutil
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from noria import system
+from noria.checkpoint.hub import Repository
+from noria.checkpoint.index import companion_files, read_header, read_json
+from noria.checkpoint.source import Folder, Source
+from noria.checkpoint.tensor import damaged
+from noria.compression.output import MANIFEST, Output
+from noria.compression.reader import WORKER_BYTES, Reader, plain_bytes
+from noria.compression.shards import Entry, cut_into_shards, shard_bytes
+from noria.encodings import own
+from noria.errors import BudgetError, NoriaError
+from noria.modeling.blueprint import Blueprint
+from noria.modeling.options import Options
+from noria.sizes import GIB, MIB, format_budget, format_size, round_up
+from noria.streaming.files import WeightFile
+
+_FIXED_BYTES = 40 * MIB  # torch's code as it is first used, and the file being written
+_INDEX = "model.safetensors.index.json"
+_LICENCES = ("license", "licence", "notice", "use_policy")
+
+
+@dataclass(frozen=True)
+class Compressed:
+    folder: str
+    format: str
+    source_bytes: int
+    bytes: int
+    tensors: int
+    files_written: int  # of weights. Fewer than `files` if an earlier run had finished some
+    files: int
+
+
+def write_checkpoint(
+    blueprint: Blueprint,
+    entries: list[Entry],
+    job: dict[str, str],
+    config: dict[str, Any],
+    folder: Path,
+    options: Options,
+    report: Callable[[float, float], None],
+    others: dict[str, Source],
+) -> Compressed:
+    """`others` are small files that come from elsewhere than the checkpoint."""
+    source, target, folder = blueprint.source, job["format"], Path(os.path.expanduser(folder))
+    # A reader opens a file only when its turn comes, which may be long after its header was read.
+    here = (file for file in blueprint.index.files if not source.bytes_to_fetch([file]))
+    watched = {file: WeightFile(source.folder / file) for file in here}
+    workers = count_workers(entries, options)
+    total = sum(plain_bytes(entry.stored) for entry in entries)
+    cuts = cut_into_shards(entries, min(4 * GIB, max(32 * MIB, total // 12)))
+    shards = {f"model-{n:05}-of-{len(cuts):05}.safetensors": cut for n, cut in enumerate(cuts, 1)}
+
+    output = Output(folder, job)
+    with output.claimed():
+        left = {file: cut for file, cut in shards.items() if not output.has(file)}
+        waiting = [entry for cut in left.values() for entry in cut]
+        downloads = max((source.bytes_to_fetch([e.stored.file]) for e in waiting), default=0)
+        room = sum(entry.nbytes for entry in waiting)
+        companions = dict.fromkeys(_companions(source), source) | others
+        output.require(room + room // 50 + downloads + 32 * MIB * bool(waiting))
+        if left or not output.is_finished:
+            output.begin()
+        done, work = 0.0, sum(plain_bytes(entry.stored) for entry in waiting)
+
+        def advance(nbytes: float) -> None:
+            nonlocal done
+            report(done := done + nbytes, work)
+
+        for origin, files in itertools.groupby(left, lambda file: left[file][0].stored.file):
+            with (
+                _fetched(source, origin, output) as home,
+                contextlib.closing(Reader(home, workers)) as reader,
+            ):
+                reader.files.open(origin)  # which watches it from here on
+                if origin in watched:
+                    watched[origin].check_unchanged()
+                for file in files:
+                    output.write(file, shard_bytes(left[file], target, reader, advance))
+
+        nbytes = sum((folder / file).stat().st_size for file in shards)
+        homes = {entry.key: file for file, cut in shards.items() for entry in cut}
+        index = {"metadata": {"total_size": nbytes}, "weight_map": homes}
+        if not output.has(_INDEX):
+            output.write(_INDEX, [json.dumps(index, indent=1).encode()])
+        for file, origin_source in companions.items():
+            if not (folder / file).exists():
+                output.write(file, _contents(origin_source, file))
+            elif not output.has(file):
+                warnings.warn(f"{folder / file} has been changed, and is left so.", stacklevel=2)
+        output.finish(json.dumps(config, indent=2).encode() + b"\n")
+    source_bytes = sum(entry.stored.nbytes for entry in entries)
+    return Compressed(
+        str(folder), target, source_bytes, nbytes, len(entries), len(left), len(shards)
+    )
+
+
+def _contents(source: Source, file: str) -> Iterator[bytes]:
+    source.fetch([file])
+    try:
+        with source.open(file) as stream:
+            yield from iter(functools.partial(stream.read, MIB), b"")
+    except OSError as error:  # or the output would be blamed
+        raise NoriaError(f"Cannot read {source.folder / file}: {error.strerror}.") from None
+
+
+def count_workers(entries: list[Entry], options: Options, held: int = 0) -> int:
+    """As many as the cores allow, and one to wait for the disk, with `held` bytes beside them."""
+    system.trim_heap()
+    fixed = _FIXED_BYTES + held + system.process_memory() * options.whole_process
+    fixed += 2 * max((entry.stored.nbytes for entry in entries if entry.stored.strides), default=0)
+    peak = system.peak_memory() * options.whole_process
+    total, least = options.total_memory(), max(peak, fixed + WORKER_BYTES)
+    if total < least:
+        least = round_up(least, MIB) + 8 * MIB  # two runs differ by a few
+        raise BudgetError(
+            "The memory budget is too small to write a checkpoint. The least that would do is "
+            f"{options.name('memory')} {format_budget(least)} (it is {format_size(total)} now).",
+            least,
+        )
+    return min(torch.get_num_threads() + 1, 16, (total - fixed) // WORKER_BYTES)
+
+
+def is_a_commit(source: Source) -> bool:
+    """Whether it is a folder of the hub's cache, whose files never change."""
+    return bool(re.search(r"/models--[^/]+/snapshots/[0-9a-f]{40}$", source.folder.as_posix()))
+
+
+def identity_of(blueprint: Blueprint) -> str:
+    """The same for the same weights: the hub's commit, or the files' sizes and times."""
+    source = blueprint.source
+    if is_a_commit(source):
+        return f"{source.folder.parent.parent.name}@{source.folder.name}"
+    states = [
+        (file, (source.folder / file).stat()) for file in (*blueprint.index.files, "config.json")
+    ]
+    text = json.dumps([(file, state.st_size, state.st_mtime_ns) for file, state in states])
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+@contextlib.contextmanager
+def _fetched(source: Source, file: str, output: Output) -> Iterator[Path]:
+    """The folder that has a file. One that had to be downloaded is deleted afterwards."""
+    if not (isinstance(source, Repository) and source.bytes_to_fetch([file])):
+        yield source.folder
+        return
+    home = output.scratch / "download"
+    source.fetch_into(home, file)
+    if read_header(Folder(home, source.name), file, {}) != read_header(source, file, {}):
+        raise damaged(file, "it did not arrive whole")
+    yield home
+    shutil.rmtree(home)
+
+
+def _companions(source: Source) -> list[str]:
+    licences = [name for name in source.names() if name.lower().startswith(_LICENCES)]
+    stale = {"config.json", "quantize_config.json", "adapter_config.json", MANIFEST}
+    return sorted({*companion_files(source, code=True), *licences} - stale)
+
+
+def config_for(source: Source, target: str) -> dict[str, Any]:
+    config = read_json(source, "config.json")
+    for key in ("quantization_config", "transformers_weights"):
+        config.pop(key, None)
+        if isinstance(inner := config.get("text_config"), dict):
+            inner.pop(key, None)
+    if target != "original":
+        config["quantization_config"] = own.settings_for(target)
+    return config
