@@ -1,8 +1,9 @@
 """Records as tokens, with the ones that are learnt marked. They wait in a file, not in memory."""
 
+import contextlib
 import tempfile
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -101,26 +102,42 @@ class Examples:
     """A token that is not learnt is stored as its complement."""
 
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile(dir=spill_folder())  # noqa: SIM115
+        self._folder = spill_folder()
+        with self._explained():
+            self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
         self._starts = array("q", [0])
         self.longest = 0
 
     def add(self, example: Example) -> None:
         tokens = np.array(example.tokens, dtype=np.int32)
-        self._file.seek(self._starts[-1])
-        self._file.write(np.where(np.array(example.labels) == IGNORED, ~tokens, tokens).tobytes())
-        self._starts.append(self._file.tell())
+        data = np.where(np.array(example.labels) == IGNORED, ~tokens, tokens).tobytes()
+        with self._explained():
+            self._file.seek(self._starts[-1])
+            self._file.write(data)
+        self._starts.append(self._starts[-1] + len(data))
         self.longest = max(self.longest, len(tokens))
 
     def __len__(self) -> int:
         return len(self._starts) - 1
 
     def __getitem__(self, number: int) -> Example:
-        self._file.seek(start := self._starts[number])
-        kept = np.frombuffer(self._file.read(self._starts[number + 1] - start), dtype=np.int32)
+        with self._explained():
+            self._file.seek(start := self._starts[number])
+            kept = np.frombuffer(self._file.read(self._starts[number + 1] - start), dtype=np.int32)
         return Example(
             np.where(kept < 0, ~kept, kept).tolist(), np.where(kept < 0, IGNORED, kept).tolist()
         )
 
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise NoriaError(
+                f"Cannot keep the examples' tokens in {self._folder}: {error.strerror}. Make room, "
+                "or set NORIA_SPILL_DIR to another folder."
+            ) from error
+
     def close(self) -> None:
-        self._file.close()
+        with contextlib.suppress(OSError):  # it would try a write that has failed again
+            self._file.close()
