@@ -2,8 +2,7 @@
 
 import contextlib
 import csv
-import dataclasses
-import json
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -88,6 +87,7 @@ def batch(
     )
     from noria.batch.job import Job
     from noria.batch.settings import Settings, load_schema
+    from noria.modeling.devices import check_device
     from noria.modeling.loader import runtime_of
 
     labels = None
@@ -100,34 +100,39 @@ def batch(
     settings = Settings(
         prompt, labels, load_schema(schema), system_prompt, raw, max_tokens, temperature, seed
     )
-    with contextlib.closing(Job(source, output, settings, limit)) as job, Meter() as meter:
-
-        def show(report: "BatchReport") -> None:
-            meter.show(_status(report))
-
+    if ray is None:  # on Ray, the device is the workers'
+        check_device(options)
+    with Meter(f"reading {source}"):
+        job = Job(source, output, settings, limit)
+    with contextlib.closing(job):
         if ray is None:
-            with shared.loaded(model, options, adapter) as loaded:
-                meter.runtime = runtime = runtime_of(loaded)
-                result = job.run(loaded, show)
+            with (
+                shared.loaded(model, options, adapter) as loaded,
+                Meter("starting", runtime := runtime_of(loaded)) as meter,
+            ):
+                result = job.run(loaded, lambda report: meter.show(_status(report)))
                 passes, peak = runtime.stats().passes, system.peak_memory()
         else:
-            meter.show("waiting for Ray's workers to load the model")
-            with connected(ray):
+            with Meter("waiting for Ray's workers to load the model") as meter, connected(ray):
                 from noria.cluster.driver import run_on_ray
                 from noria.cluster.worker import Loading
 
                 loading = Loading(
                     _absolute(model), adapter and _absolute(adapter), options, threads
                 )
-                result, passes, peak = run_on_ray(job, loading, workers, show)
-    extra = {"passes": passes, "peak_memory": peak}
-    print(json.dumps(dataclasses.asdict(result) | extra) if as_json else _summary(result, output))
+                result, passes, peak = run_on_ray(
+                    job, loading, workers, lambda report: meter.show(_status(report))
+                )
+    if as_json:
+        shared.print_json(result, passes=passes, peak_memory=peak)
+    else:
+        print(_summary(result, output))
 
 
 def _absolute(name: str) -> str:
     """A worker has a working folder of its own."""
-    path = Path(name).expanduser()
-    return str(path.absolute()) if path.exists() else name
+    path = os.path.expanduser(name)
+    return str(Path(path).absolute()) if os.path.exists(path) else name
 
 
 def _status(report: "BatchReport") -> str:

@@ -124,9 +124,10 @@ def _stoppable(progress: Progress) -> Iterator[threading.Event]:
 def _reply(
     model: "PreTrainedModel", conversation: "Conversation", text: str, is_live: bool
 ) -> None:
-    from noria.generation.text import TextStream
+    from noria.generation.text import TextStream, check_characters
     from noria.modeling.loader import runtime_of
 
+    check_characters(model, text)
     prompt, runtime = conversation.prompt_for(text), runtime_of(model)
     stream, times, result = TextStream(model.tokenizer, prompt), list[float](), None
     start, passes = time.perf_counter(), runtime.stats().passes

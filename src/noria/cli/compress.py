@@ -1,14 +1,10 @@
 """`noria compress`: a smaller copy of a model, or the original back."""
 
-import dataclasses
 import enum
-import json
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from noria import system
 from noria.cli import shared
 from noria.cli.progress import Meter
 from noria.sizes import format_size
@@ -23,9 +19,7 @@ class Target(enum.StrEnum):
 
 def compress(
     model: shared.Model,
-    output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="FOLDER", help="A new or empty folder.")
-    ],
+    output: shared.NewFolder,
     to: Annotated[
         Target,
         typer.Option(
@@ -43,11 +37,11 @@ def compress(
     options = shared.start(memory, threads, "cpu", None, revision, trust_remote_code)
     from noria.compression.compress import compress as write
 
-    with Meter() as meter:
+    with Meter("checking the files") as meter:
         label = "restoring" if to == "original" else "compressing"
         result = write(model, output, to.value, options, meter.counter(label, format_size))
     if as_json:
-        print(json.dumps(dataclasses.asdict(result) | {"peak_memory": system.peak_memory()}))
+        shared.print_json(result)
         return
     kept = result.files - result.files_written
     print(

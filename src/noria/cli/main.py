@@ -1,9 +1,10 @@
 """The `noria` command."""
 
+import contextlib
 import os
 import sys
 import warnings
-from typing import Annotated
+from typing import Annotated, TextIO
 
 import typer
 
@@ -40,14 +41,36 @@ def _describe(
 
 def main() -> None:
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    for name, mode in {"stdin": "r", "stdout": "w", "stderr": "w"}.items():
+        if getattr(sys, name) is None:  # the process was started with it closed
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
     if hasattr(sys.stdout, "reconfigure"):  # a model may write any character
         sys.stdout.reconfigure(errors="replace")
+    code, problem = 0, None
+    stdout, stderr = sys.stdout, sys.stderr  # after a closed pipe, typer's wrappers hide errors
     try:
-        app(prog_name="noria")  # typer itself turns Ctrl-C into 130
-    except noria.NoriaError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(1)
-    except OSError as error:  # such as a full disk behind stdout
-        print(f"error: {error}", file=sys.stderr)
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(1)
+        app(prog_name="noria")  # typer itself turns Ctrl-C into 130, and a closed pipe into 1
+    except SystemExit as end:
+        code = int(end.code or 0)
+    except (noria.NoriaError, OSError) as error:
+        code, problem = 1, str(error)
+    if (failure := _flush(stdout)) and code in (0, 1):
+        code = 1
+        if not isinstance(failure, BrokenPipeError):
+            problem = f"Cannot write to stdout: {failure.strerror}."
+    if problem:
+        with contextlib.suppress(OSError):
+            print(f"error: {problem}", file=sys.stderr)
+    _flush(stderr)
+    sys.exit(code)
+
+
+def _flush(stream: TextIO) -> OSError | None:
+    """Drops what cannot be written, or Python would try again as it ends, and exit with 120."""
+    try:
+        stream.flush()
+    except OSError as error:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+        return error
+    return None

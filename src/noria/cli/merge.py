@@ -1,13 +1,9 @@
 """`noria merge`: a plain checkpoint with an adapter folded in."""
 
-import dataclasses
-import json
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from noria import system
 from noria.cli import shared
 from noria.cli.progress import Meter
 from noria.sizes import format_size
@@ -16,9 +12,7 @@ from noria.sizes import format_size
 def merge(
     model: shared.Model,
     adapter: Annotated[str, typer.Argument(metavar="ADAPTER", help="A folder or hub id.")],
-    output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="FOLDER", help="A new or empty folder.")
-    ],
+    output: shared.NewFolder,
     as_json: shared.Json = False,
     memory: shared.Memory = None,
     threads: shared.Threads = None,
@@ -29,9 +23,9 @@ def merge(
     options = shared.start(memory, threads, "cpu", None, revision, trust_remote_code)
     from noria.compression.merge import merge as write
 
-    with Meter() as meter:
+    with Meter("checking the files") as meter:
         result = write(model, adapter, output, options, meter.counter("merging", format_size))
     if as_json:
-        print(json.dumps(dataclasses.asdict(result) | {"peak_memory": system.peak_memory()}))
+        shared.print_json(result)
     else:
         print(f"{result.folder}: {format_size(result.bytes)}, with {adapter} folded in.")

@@ -1,15 +1,13 @@
 """`noria perplexity`: how well a model predicts a text."""
 
-import dataclasses
-import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from noria import system
 from noria.cli import shared
 from noria.cli.progress import Meter
+from noria.errors import NoriaError
 from noria.records.text import read_text
 
 
@@ -33,7 +31,8 @@ def perplexity(
     trust_remote_code: shared.TrustRemoteCode = False,
 ) -> None:
     """Measure a text's perplexity, in windows."""
-    text = read_text(file)
+    if not (text := read_text(file)):
+        raise NoriaError(f"{file} is empty. Give a text to predict.")
     options = shared.start(
         memory, threads, device, dtype, revision, trust_remote_code, device_memory=device_memory
     )
@@ -43,7 +42,7 @@ def perplexity(
 
     with (
         shared.loaded(model, options, adapter) as loaded,
-        Meter(runtime := runtime_of(loaded)) as meter,
+        Meter("tokenising", runtime := runtime_of(loaded)) as meter,
     ):
         runtime.make_room_for(meter, 200 * min(len(text), LONG_PIECE) + 16 * len(text))
         ids = encode_long_text(tokenizer_of(loaded), text)
@@ -52,7 +51,7 @@ def perplexity(
             loaded, ids, window, meter.counter("predicting", "{:,} tokens".format)
         )
     if as_json:
-        print(json.dumps(dataclasses.asdict(result) | {"peak_memory": system.peak_memory()}))
+        shared.print_json(result)
     else:
         print(
             f"Perplexity {result.perplexity:.4f}, over {result.tokens:,} tokens in windows of "

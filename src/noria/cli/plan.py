@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from noria.cli import shared
-from noria.cli.progress import duration
+from noria.cli.progress import Meter, duration
 from noria.sizes import format_budget, format_size
 
 if TYPE_CHECKING:
@@ -52,7 +52,8 @@ def plan(
     )
     from noria.loading import plan_all
 
-    result = plan_all(model, options, context, disk_rate, adapter, rank)
+    with Meter("planning"):
+        result = plan_all(model, options, context, disk_rate, adapter, rank)
     print(json.dumps(dataclasses.asdict(result)) if as_json else _describe(result, disk_rate))
 
 

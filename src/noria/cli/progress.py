@@ -1,32 +1,31 @@
 """Shows on stderr that a slow pass or a long job is moving, and how long it has left."""
 
+import abc
+import contextlib
 import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 if TYPE_CHECKING:
     from noria.modeling.runtime import Runtime
 
+_TICK_SECONDS = 0.25
 _PATIENCE_SECONDS = 2.0  # shorter waits get no message
-_LOG_SECONDS = 10.0  # between lines, when stderr is no terminal
+_LOG_SECONDS = 10.0  # the longest pause between lines, when stderr is no terminal
 
 
-class Progress:
-    """A status after the cursor on a terminal, where text may be streaming; else plain lines."""
+class _Status(abc.ABC):
+    """Drawn after the cursor on a terminal, where other text may be coming; else plain lines."""
 
-    def __init__(self, runtime: "Runtime", label: str, tokens: int) -> None:
-        self._runtime = runtime
-        self._terminal = sys.stderr.isatty()
-        self._lock = threading.Lock()
-        self._stopped = threading.Event()
+    def __init__(self) -> None:
+        self._terminal, self._drawn = sys.stderr.isatty(), False
+        self._lock, self._stopped = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._watch, name="noria-progress", daemon=True)
-        self._drawn = False
-        self._logged = -_LOG_SECONDS
-        self.expect(label, tokens)
+        self._next_line, self._pause = 0.0, _PATIENCE_SECONDS
 
-    def __enter__(self) -> "Progress":
+    def __enter__(self) -> Self:
         self._thread.start()
         return self
 
@@ -34,6 +33,47 @@ class Progress:
         self._stopped.set()
         self._thread.join()
         self._erase()
+
+    @abc.abstractmethod
+    def _text(self, now: float) -> str:
+        """Empty while there is nothing to show."""
+
+    def _watch(self) -> None:
+        while not self._stopped.wait(_TICK_SECONDS):
+            self._draw()
+
+    def _draw(self, is_news: bool = False) -> None:
+        with self._lock:
+            if is_news:
+                self._next_line, self._pause = 0.0, _PATIENCE_SECONDS
+            if not (text := self._text(now := time.perf_counter())):
+                self._erase()
+            elif self._terminal:
+                # Save the cursor, stop wrapping (which could scroll), write dimly, and go back.
+                _emit(f"\x1b7\x1b[?7l\x1b[K\x1b[2m [{text}]\x1b[0m\x1b[?7h\x1b8")
+                self._drawn = True
+            elif now >= self._next_line:
+                _emit(f"[{text}]\n")
+                self._next_line, self._pause = now + self._pause, min(2 * self._pause, _LOG_SECONDS)
+
+    def _erase(self) -> None:
+        if self._drawn:
+            _emit("\x1b[K")
+            self._drawn = False
+
+
+def _emit(text: str) -> None:
+    with contextlib.suppress(OSError):  # a job must outlive whatever was reading its progress
+        print(text, end="", file=sys.stderr, flush=True)
+
+
+class Progress(_Status):
+    """An answer's: how far the passes are that the next text waits for."""
+
+    def __init__(self, runtime: "Runtime", label: str, tokens: int) -> None:
+        super().__init__()
+        self._runtime = runtime
+        self.expect(label, tokens)
 
     def expect(self, label: str, tokens: int = 1) -> None:
         """Starts a new wait, for the passes over that many tokens."""
@@ -48,95 +88,55 @@ class Progress:
             self._erase()
             print(text, end="", flush=True)
 
-    def _watch(self) -> None:
-        while not self._stopped.wait(0.5):
-            label, tokens, tokens_before, since = self._wait
-            now = time.perf_counter()
-            if now - since < _PATIENCE_SECONDS:
-                continue
-            runtime = self._runtime
-            done = runtime.tokens_seen - tokens_before
-            share = min(
-                (done + runtime.pass_tokens * runtime.supply.schedule.progress) / tokens, 0.99
-            )
-            left = f", about {duration((now - since) * (1 / share - 1))} left" if share else ""
-            with self._lock:
-                if self._terminal:
-                    self._draw(f" [{label}: {share:.0%}{left}]")
-                elif now - self._logged >= _LOG_SECONDS:
-                    self._logged = now if share else now - _LOG_SECONDS + _PATIENCE_SECONDS
-                    print(f"[{label}: {share:.0%}{left}]", file=sys.stderr, flush=True)
-
-    def _draw(self, status: str) -> None:
-        # Save the cursor, stop wrapping (which could scroll), write dimly, and go back.
-        print(
-            f"\x1b7\x1b[?7l\x1b[K\x1b[2m{status}\x1b[0m\x1b[?7h\x1b8",
-            end="",
-            file=sys.stderr,
-            flush=True,
-        )
-        self._drawn = True
-
-    def _erase(self) -> None:
-        if self._drawn:
-            print("\x1b[K", end="", file=sys.stderr, flush=True)
-            self._drawn = False
+    def _text(self, now: float) -> str:
+        runtime, (label, tokens, tokens_before, since) = self._runtime, self._wait
+        if now - since < _PATIENCE_SECONDS:
+            return ""
+        done = runtime.tokens_seen - tokens_before
+        done_too = runtime.pass_tokens * runtime.supply.schedule.progress
+        return f"{label}: {_how_far((done + done_too) / tokens, now - since)}"
 
 
-class Meter:
-    """A job's progress: one line that is redrawn on a terminal, or a line now and then."""
+class Meter(_Status):
+    """A job's progress, and that of a slow pass once there is a `runtime`."""
 
-    def __init__(self, runtime: "Runtime | None" = None) -> None:
-        """With a runtime, it also shows how far a slow pass has got."""
-        self.runtime, self._terminal = runtime, sys.stderr.isatty()
-        self._status, self._stopped = "", threading.Event()
-        self._thread = threading.Thread(target=self._watch, name="noria-progress", daemon=True)
-
-    def __enter__(self) -> "Meter":
-        self._thread.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._stopped.set()
-        self._thread.join()
-        if self._terminal:
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+    def __init__(self, waiting: str = "", runtime: "Runtime | None" = None) -> None:
+        """`waiting` says what is going on until the job has something to show."""
+        super().__init__()
+        self.runtime, self._waiting = runtime, waiting
+        self._status, self._since = "", time.perf_counter()
 
     def show(self, status: str) -> None:
         is_first, self._status = not self._status, status
         if is_first:
-            self._draw()
+            self._draw(is_news=True)
 
     def counter(self, label: str, unit: Callable[[int], str]) -> Callable[[float, float], None]:
         """A function to call with how much is done, and of how much."""
-        started: list[float] = []
+        started: float | None = None
 
         def update(done: float, total: float) -> None:
-            started.extend([time.perf_counter()] * (not started))
+            nonlocal started
+            started = started or time.perf_counter()
             status = f"{label}: {done / max(1, total):.0%} of {unit(int(total))}"
-            if done and (elapsed := time.perf_counter() - started[0]) > 1:
+            if done and (elapsed := time.perf_counter() - started) > _PATIENCE_SECONDS / 2:
                 status += f", about {duration(elapsed * (total / done - 1))} left"
             self.show(status)
 
         return update
 
-    def _watch(self) -> None:
-        wait = _PATIENCE_SECONDS
-        while not self._stopped.wait(0.25 if self._terminal else wait):
-            wait = _LOG_SECONDS
-            if self._status:
-                self._draw()
+    def _text(self, now: float) -> str:
+        parts, runtime = [self._status], self.runtime
+        if not self._status and self._waiting and now - self._since >= _PATIENCE_SECONDS:
+            parts.append(f"{self._waiting}: {duration(now - self._since)} so far")
+        if runtime and (since := runtime.pass_started) and now - since >= _PATIENCE_SECONDS:
+            parts.append(f"this pass {_how_far(runtime.supply.schedule.progress, now - since)}")
+        return "; ".join(filter(None, parts))
 
-    def _draw(self) -> None:
-        status, runtime = self._status, self.runtime
-        if (
-            runtime
-            and (since := runtime.pass_started)
-            and time.perf_counter() - since > _PATIENCE_SECONDS
-        ):
-            status += f"; this pass {runtime.supply.schedule.progress:.0%}"
-        text = f"\r\x1b[?7l\x1b[K{status}\x1b[?7h" if self._terminal else f"[{status}]\n"
-        print(text, end="", file=sys.stderr, flush=True)
+
+def _how_far(share: float, seconds: float) -> str:
+    share = min(share, 0.99)
+    return f"{share:.0%}, about {duration(seconds * (1 / share - 1))} left" if share else "0%"
 
 
 def duration(seconds: float) -> str:

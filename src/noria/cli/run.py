@@ -116,7 +116,7 @@ def _answer(
     start: float,
 ) -> dict[str, Any]:
     from noria.generation.answer import answer
-    from noria.generation.text import TextStream, encode_prompt, tokenizer_of
+    from noria.generation.text import TextStream, check_characters, encode_prompt, tokenizer_of
     from noria.modeling.loader import runtime_of
 
     images = None
@@ -133,6 +133,7 @@ def _answer(
             raise NoriaError(
                 f"{name} lacks the weights of its vision tower, so it takes only text."
             )
+        check_characters(model, text)
         prompt = images["input_ids"][0].tolist() if images else encode_prompt(tokenizer, text, raw)
         stream = TextStream(tokenizer, prompt)
         shared.seed_sampling(seed)

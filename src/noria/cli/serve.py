@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from noria.cli import shared
+from noria.cli.progress import Meter
 from noria.errors import NoriaError
 from noria.server.limits import Limits
 from noria.sizes import format_budget, parse_size
@@ -46,6 +47,8 @@ def serve(
     options = shared.start(
         memory, threads, device, dtype, revision, trust_remote_code, device_memory=device_memory
     )
+    from noria.modeling.loader import runtime_of
+
     try:
         from noria.server.serving import Server, listen, url_of
     except ModuleNotFoundError as error:
@@ -56,6 +59,7 @@ def serve(
     with (
         listen(host, port, limits) as listener,
         shared.loaded(model, options, adapter, draft) as loaded,
+        Meter(runtime=runtime_of(loaded)),
         contextlib.closing(Server(loaded, limits)) as server,
     ):
         print(f"Serving {loaded.name_or_path} at {url_of(listener)}", file=sys.stderr, flush=True)

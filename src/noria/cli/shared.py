@@ -2,12 +2,15 @@
 
 import codecs
 import contextlib
+import dataclasses
 import gc
 import io
+import json
 import math
 import os
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -86,6 +89,9 @@ Temperature = Annotated[
 Seed = Annotated[int | None, typer.Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")]
 System = Annotated[str | None, typer.Option("--system", metavar="TEXT", help="A system prompt.")]
 Raw = Annotated[bool, typer.Option("--raw", help="Skip the chat template.")]
+NewFolder = Annotated[
+    Path, typer.Option("--output", "-o", metavar="FOLDER", help="A new or empty folder.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
@@ -128,7 +134,7 @@ def loaded(
     from noria.loading import load_all
     from noria.modeling.loader import runtime_of
 
-    with Meter() if draft == "self" else contextlib.nullcontext(Meter()) as meter:
+    with Meter("loading the model") as meter:
         report = meter.counter("making the 4-bit copy", format_size)
         model = load_all(name, options, draft, adapter, report)
     with contextlib.closing(runtime_of(model)):
@@ -161,6 +167,11 @@ def read_stdin() -> Iterator[str]:
         data = stream.read1(2**16)
     if text:
         yield text
+
+
+def print_json(result: Any, **more: object) -> None:
+    """A dataclass's fields, and the process's peak memory."""
+    print(json.dumps(dataclasses.asdict(result) | {"peak_memory": system.peak_memory()} | more))
 
 
 def cut_short(limit: str) -> str:

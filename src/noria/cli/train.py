@@ -1,14 +1,11 @@
 """`noria train`: a LoRA adapter, in PEFT's format."""
 
-import dataclasses
-import json
 import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from noria import system
 from noria.cli import shared
 from noria.cli.progress import Meter, duration
 from noria.training.settings import Recipe, Schedule
@@ -112,7 +109,7 @@ def train(
     )
     from noria.training import run
 
-    with Meter() as meter:
+    with Meter("loading the model and the data") as meter:
 
         def show(runtime: "Runtime", report: "TrainReport") -> None:
             meter.runtime = runtime
@@ -122,7 +119,7 @@ def train(
             model, data, output, options, recipe, schedule, validation, adapter, show
         )
     if as_json:
-        print(json.dumps(dataclasses.asdict(result) | {"peak_memory": system.peak_memory()}))
+        shared.print_json(result)
         return
     print(f"{output} has the adapter after {result.done} steps over {result.examples:,} examples.")
     if result.history:
