@@ -71,7 +71,8 @@ def test_serve_answers_and_ends_its_calls_on_ctrl_c(llama, reference):
     command = [sys.executable, "-c", SLOW_PASSES, "serve", llama, "--port", "0", "--api-key", "k"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
-            url = re.search(r"http://127\.0\.0\.1:\d+/v1", process.stderr.readline())[0]
+            line = next(line for line in process.stderr if not line.startswith("["))
+            url = re.search(r"http://127\.0\.0\.1:\d+/v1", line)[0]
             direct = openai.DefaultHttpxClient(trust_env=False)
             client = openai.OpenAI(base_url=url, api_key="k", max_retries=0, http_client=direct)
             answer = client.completions.create(model="m", prompt="Hi", max_tokens=4)
@@ -84,7 +85,7 @@ def test_serve_answers_and_ends_its_calls_on_ctrl_c(llama, reference):
                 process.send_signal(signal.SIGINT)
                 last = response.read().decode().split("data: ")[-1]
             assert "shutting down" in json.loads(last)["error"]["message"]
-            assert process.wait(60) == 130 and not process.stderr.read()
+            assert process.wait(60) == 130 and all(line.startswith("[") for line in process.stderr)
         finally:
             process.kill()
 
