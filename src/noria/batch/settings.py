@@ -1,6 +1,5 @@
 """What a job is asked to do, checked before any model is loaded."""
 
-import hashlib
 import json
 import math
 import os
@@ -13,7 +12,7 @@ from noria.batch.template import Template
 from noria.errors import NoriaError
 from noria.records.reader import USUAL_COLUMNS, open_rows
 from noria.records.row import Row, find_column
-from noria.records.text import explained, read_text
+from noria.records.text import explained, file_digest, read_text
 
 _MOST_COLUMNS = 2000
 _KEYWORDS = {"type", "properties", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
@@ -87,8 +86,7 @@ class Input:
             path, self.template.columns if self.template else ()
         )
         self._stamp = self._stat()
-        with explained(path), path.open("rb") as stream:
-            self.digest = hashlib.file_digest(stream, "sha256").hexdigest()
+        self.digest = file_digest(path)
         self.count, columns, first_bad = 0, dict[str, None](), None
         for row in self.rows():
             self.count, first_bad = self.count + 1, first_bad or (row if row.problem else None)

@@ -48,8 +48,7 @@ class Task:
 
     def request(self, number: int, row: Row) -> Request:
         """Raises for a row that cannot be used."""
-        if row.problem:
-            raise NoriaError(f"{row.problem[0].upper()}{row.problem[1:]}.")
+        row.check()
         # Its own seed, so that it does not matter which rows run beside it or before it.
         digest = hashlib.sha256(f"{self._settings.seed} {number}".encode()).digest()
         defaults = replace(self._defaults, seed=int.from_bytes(digest[:7], "little"))

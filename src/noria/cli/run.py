@@ -5,7 +5,7 @@ import json
 import sys
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
@@ -18,6 +18,15 @@ from noria.streaming.trace import Trace
 
 if TYPE_CHECKING:
     from noria.modeling.options import Options
+
+
+class _Question(NamedTuple):
+    text: str
+    image_files: list[Path]
+    raw: bool
+    max_tokens: int
+    temperature: float | None
+    seed: int | None
 
 
 def run(
@@ -70,20 +79,8 @@ def run(
             options = stack.enter_context(ranks.joined(options, threads))
         if options.ranks:
             text = options.ranks.first(text)
-        result = _answer(
-            model,
-            options,
-            adapter,
-            draft,
-            text,
-            image or [],
-            raw,
-            max_tokens,
-            temperature,
-            seed,
-            not as_json,
-            start,
-        )
+        question = _Question(text, image or [], raw, max_tokens, temperature, seed)
+        result = _answer(model, options, adapter, draft, question, not as_json, start)
         if as_json:
             print(json.dumps(result), flush=True)
         print(_summary(result), file=sys.stderr)
@@ -106,12 +103,7 @@ def _answer(
     options: "Options",
     adapter: str | None,
     draft: str,
-    text: str,
-    image_files: list[Path],
-    raw: bool,
-    max_tokens: int,
-    temperature: float | None,
-    seed: int | None,
+    question: _Question,
     streamed: bool,
     start: float,
 ) -> dict[str, Any]:
@@ -119,6 +111,7 @@ def _answer(
     from noria.generation.text import TextStream, check_characters, encode_prompt, tokenizer_of
     from noria.modeling.loader import runtime_of
 
+    text, image_files, raw, max_tokens, temperature, seed = question
     images = None
     if image_files:
         from noria.adapters.files import find_base_and_adapter

@@ -3,11 +3,17 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from noria.errors import NoriaError
+
 
 class Row(NamedTuple):
     where: str  # such as "line 7"
     fields: dict[str, Any]
     problem: str | None = None  # why it cannot be used
+
+    def check(self) -> None:
+        if self.problem:
+            raise NoriaError(f"{self.problem[0].upper()}{self.problem[1:]}.")
 
 
 def folded(name: str) -> str:

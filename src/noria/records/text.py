@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import hashlib
 import re
 import warnings
 from collections.abc import Iterator
@@ -65,6 +66,11 @@ def opened(path: Path, encoding: str) -> Iterator[IO[str]]:
     """Every kind of line ending comes as a newline, inside quotes too."""
     with explained(path), path.open(encoding=encoding) as stream:
         yield stream
+
+
+def file_digest(path: Path) -> str:
+    with explained(path), path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def read_text(path: Path) -> str:

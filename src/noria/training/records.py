@@ -1,7 +1,6 @@
 """Training records in their four forms, from any file of rows."""
 
 import contextlib
-import hashlib
 import json
 import warnings
 from collections.abc import Callable, Iterator
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 from noria.errors import NoriaError
 from noria.records.reader import open_rows
 from noria.records.row import Row, find_column
-from noria.records.text import explained
+from noria.records.text import file_digest
 
 T = TypeVar("T")
 _COLUMNS = ("messages", "instruction", "prompt", "text")
@@ -33,8 +32,7 @@ class Records:
         """Reads the file through, so that what is malformed is named before the model loads."""
         self.path, self._skips_bad = path, skips_bad
         self._rows = open_rows(path, (), _COLUMNS)
-        with explained(path), path.open("rb") as stream:
-            self.digest = hashlib.file_digest(stream, "sha256").hexdigest()
+        self.digest = file_digest(path)
         with warnings.catch_warnings(action="ignore"):  # they come again, with the tokens' faults
             for _ in self.each(lambda record: record):
                 pass
@@ -63,8 +61,7 @@ class Records:
 
 
 def _record(row: Row) -> Record:
-    if row.problem:
-        raise NoriaError(f"{row.problem[0].upper()}{row.problem[1:]}.")
+    row.check()
 
     def value(name: str) -> Any:
         column = find_column(name, row.fields)
