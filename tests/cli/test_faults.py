@@ -278,6 +278,14 @@ def test_a_prompt_beyond_the_context_is_refused_before_any_pass(command, name, l
     assert not run_pass.called
 
 
+@posix
+def test_a_pipe_for_a_file_is_refused_and_not_waited_for(command):
+    for file in (ROWS, TEXT):
+        os.unlink(file), os.mkfifo(file)
+    for name in ("perplexity", "batch", "train"):
+        assert "is not a file" in command(name).error
+
+
 EMPTY = {"run": "empty", "serve": "no tokens", "perplexity": TEXT, "batch": ROWS, "train": ROWS}
 
 

@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import hashlib
+import os
 import re
 import warnings
 from collections.abc import Iterator
@@ -74,5 +75,7 @@ def file_digest(path: Path) -> str:
 
 
 def read_text(path: Path) -> str:
+    if os.path.exists(path) and not path.is_file():  # finding its encoding would use a pipe up
+        raise NoriaError(f"{path} is not a file. Save the text to one, and give that.")
     with opened(path, encoding_of(path)) as stream:
         return stream.read()
