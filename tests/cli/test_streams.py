@@ -31,10 +31,10 @@ def slow_disk(monkeypatch):
             if re.search(pattern, text):
                 shown.set()
 
-        def read_slowly(handle, target, offset):
+        def read_slowly(*given):
             with one_at_a_time:
-                shown.wait(0.04 * (len(target) > 50_000))
-            return read(handle, target, offset)
+                shown.wait(0.01)
+            return read(*given)
 
         monkeypatch.setattr(progress, "_emit", watch)
         monkeypatch.setattr(Handle, "read", read_slowly)
