@@ -2,7 +2,7 @@
 
 import pytest
 
-from noria.modeling.runtime import Runtime
+from noria.modeling import access
 from tests.architectures import WITH_IMAGE, Outcome, Result, check
 from tests.marks import slow
 
@@ -43,10 +43,10 @@ def test_a_type_that_cannot_work_is_refused_by_name(tmp_path):
 
 
 def test_the_check_sees_a_small_fault_in_decoding(tmp_path, monkeypatch):
-    multiply = Runtime.multiply
+    multiply = access.multiply
 
     def slightly_off(runtime, x, *arguments):
         return multiply(runtime, x, *arguments) * (1.001 if x.shape[-2] == 1 else 1)
 
-    monkeypatch.setattr(Runtime, "multiply", slightly_off)
+    monkeypatch.setattr(access, "multiply", slightly_off)
     assert check("llama", tmp_path).outcome is Outcome.WRONG

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 import noria
 from noria import NoriaError
+from noria.modeling import access
 from tests.checkpoints import assert_same_logits, streamed, token_ids, write_checkpoint
 
 X, Y = torch.randn(2, 5, 128), torch.randn(5, 1000)
@@ -67,15 +68,14 @@ WRITES = {
 
 
 @pytest.fixture
-def no_copies(model, monkeypatch):
-    runtime = model.lm_head.weight.runtime
-    real_copy = runtime.copy
+def no_copies(monkeypatch):
+    real_copy = access.copy
 
-    def one_row_at_most(matrix, first_row, rows, *rest):
+    def one_row_at_most(runtime, stack, first_row, rows, *rest):
         assert rows == 1
-        return real_copy(matrix, first_row, rows, *rest)
+        return real_copy(runtime, stack, first_row, rows, *rest)
 
-    monkeypatch.setattr(runtime, "copy", one_row_at_most)
+    monkeypatch.setattr(access, "copy", one_row_at_most)
 
 
 @MODES

@@ -97,14 +97,13 @@ class _Pass:
                 return detour[1](self, *args, **kwargs)
         method = getattr(type(module), self.__name__)
         runtime.check_usable()
+        call = dict(zip(self._names, args, strict=False)) | kwargs
         with runtime.lock:
             if runtime.ranks:
-                call = dict(zip(self._names, args, strict=False)) | kwargs
                 runtime.ranks.confirm("tokens, masks, positions or images", _checksums(call))
             if runtime.in_pass:
                 return method(module, *args, **kwargs)
             runtime.check_usable()  # it may have been closed while this call waited
-            call = dict(zip(self._names, args, strict=False)) | kwargs
             cache = _cache_in(call)
             pixels = next((call[name] for name in _PIXELS if call.get(name) is not None), None)
             images, patches = count_patches(module, pixels)

@@ -1,32 +1,26 @@
 """A loaded model's share of the machine: its tiles, its budget and its lock."""
 
 import contextlib
-import functools
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
 
 from noria.errors import BudgetError, NoriaError
-from noria.kernels.product import Operand, finish_sums
 from noria.modeling.cache import cache_bytes
 from noria.modeling.heap import Heap, TidyBeforeOperators
 from noria.modeling.history import Handles, Unfit
 from noria.modeling.spill import Spill
-from noria.modeling.stack import Stack
 from noria.planning.budget import Budget
 from noria.planning.device import DeviceBudget
 from noria.planning.footprint import PassShape, kv_bytes
-from noria.planning.tiles import Part
 from noria.sizes import KIB, format_size
 from noria.streaming.accelerator import is_out_of_memory
 from noria.streaming.ranks import Ranks
-from noria.streaming.rows import gather_rows
-from noria.streaming.shared_product import MultiplyParts, multiply_shared
 from noria.streaming.supply import Supply
 from noria.streaming.trace import Trace
 
@@ -274,98 +268,13 @@ class Runtime:
             self.check_usable()
             self.supply.route_back(uses)
 
-    def multiply(
-        self,
-        x: torch.Tensor,
-        stack: Stack,
-        parts: Sequence[Part],
-        operand: Operand,
-        bias: torch.Tensor | None,
-    ) -> torch.Tensor:
-        with self.lock:
-            multiply: MultiplyParts = self.supply.multiply
-            if stack.is_mixed:
-                multiply = functools.partial(self._multiply_mixed, stack)
-            if self.ranks and stack.is_shared:
-                multiply = functools.partial(
-                    multiply_shared, self.ranks, self.supply.tiling, multiply
-                )
-            if self.in_pass:  # the path of every token, so no context manager
-                if self.heap.tight and not (stack.is_routed and x.numel() == x.shape[-1]):
-                    self.heap.tidy()
-                return multiply(x, parts, operand, bias)
-            tokens = x.numel() // x.shape[-1]
-            with self._using(stack, "a product with", 6 * tokens * (operand.rows + operand.cols)):
-                return multiply(x, parts, operand, bias)
-
-    def multiply_panels(
-        self,
-        x: torch.Tensor,
-        panels: Sequence[Stack],
-        first_row: int,
-        operand: Operand,
-        bias: torch.Tensor | None,
-    ) -> torch.Tensor:
-        """A product for each of the stacks that lie side by side."""
-        results, widths = [], [panel.cols for panel in panels]
-        inputs = [x] * len(panels) if operand.summed else x.float().split(widths, -1)
-        for panel, own in zip(panels, inputs, strict=True):
-            each = Operand(operand.rows, panel.cols, panel.dtype, operand.summed, panel.encoding)
-            results.append(self.multiply(own, panel, panel.parts(first_row, each.rows), each, None))
-        sums = torch.cat(results, -1) if operand.summed else functools.reduce(torch.add, results)
-        return finish_sums(sums, bias, x.dtype)
-
-    def _multiply_mixed(
-        self,
-        stack: Stack,
-        x: torch.Tensor,
-        parts: Sequence[Part],
-        operand: Operand,
-        bias: torch.Tensor | None,
-    ) -> torch.Tensor:
-        """A product for each run of parts that are stored alike."""
-        runs = list(stack.by_form(parts, operand.summed))
-        if len(runs) == 1:
-            return self.supply.multiply(x, parts, runs[0][1], bias)
-        results = []
-        for first, each, own in runs:
-            rows = slice(first, first + each.rows)
-            if operand.summed:
-                results.append(self.supply.multiply(x[..., rows].float(), own, each, None))
-            else:
-                results.append(
-                    self.supply.multiply(x, own, each, None if bias is None else bias[rows])
-                )
-        if operand.summed:
-            return finish_sums(functools.reduce(torch.add, results), bias, x.dtype)
-        return torch.cat(results, dim=-1)
-
-    def gather(self, stack: Stack, rows: Sequence[int]) -> torch.Tensor:
-        """Stored rows by number."""
-        nbytes = 3 * len(rows) * stack.cols * stack.dtype.itemsize
-        with self._using(stack, "rows of", 0 if self.in_pass else nbytes):
-            places = [stack.locate(row) for row in rows]
-            return gather_rows(self.store, places, stack.cols, stack.dtype, self.device)
-
-    def copy(
-        self, stack: Stack, first_row: int, rows: int, operator: str, room: int
-    ) -> torch.Tensor:
-        """Stored rows as a plain tensor, for an operator that needs `room` more bytes beside it."""
-        nbytes = rows * stack.cols * stack.dtype.itemsize
-        purpose = f"{operator}, which needs a whole copy ({format_size(nbytes)}) of"
-        with self._using(stack, purpose, nbytes + room):
-            out = torch.empty(rows, stack.cols, dtype=stack.dtype, device=self.device)
-            scheduled = self.in_pass and (rows == stack.rows or stack.is_routed)
-            self.supply.fill(out, stack.parts(first_row, rows), scheduled)
-            return out
-
     @contextlib.contextmanager
-    def _using(self, stack: Stack, purpose: str, nbytes: int) -> Iterator[None]:
+    def using(self, purpose: str, nbytes: int) -> Iterator[None]:
         """Holds the supply, with room for `nbytes` that no pass announced."""
         with self.lock, self.explaining_out_of_memory():
             self.check_usable()
             if nbytes > _FREE_COPY_BYTES:
-                self._make_room(nbytes, f"{purpose} {stack.name}")
+                self._make_room(nbytes, purpose)
             yield
             if not self.in_pass:
                 self.store.files.verify()

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from noria.errors import NoriaError
 from noria.kernels.product import is_transformed
+from noria.modeling import access
 from noria.modeling.runtime import Runtime
 from noria.modeling.stack import Rows, Stack, rows_of
 from noria.planning.tiles import Part
@@ -143,7 +144,7 @@ def _whole(weight: StreamedWeight, operator: str) -> Tensor:
     room += (stop - first) * cols * weight.stack.dtype.itemsize * (order is not None)
     panels = weight.stack.panels or [weight.stack]
     room += 8 * like.numel() * (len(panels) > 1)
-    copies = [weight.runtime.copy(each, first, stop - first, operator, room) for each in panels]
+    copies = [access.copy(weight.runtime, p, first, stop - first, operator, room) for p in panels]
     rows = torch.cat(copies, dim=1) if len(copies) > 1 else copies[0]
     if order is not None:
         rows = rows.view(-1, group, cols)[:, order].contiguous()
@@ -176,14 +177,14 @@ def _product(
         return x.new_empty(*x.shape[:-1], width)
     if weight.stack.panels:
         first = rows.first + max(0, index) * rows.step
-        return runtime.multiply_panels(x, weight.stack.panels, first, operand, bias)
+        return access.multiply_panels(runtime, x, weight.stack.panels, first, operand, bias)
     parts = weight.parts or weight.stack.parts(rows.first + index * rows.step, operand.rows)
     if (order := weight.stack.order) is None:
-        return runtime.multiply(x, weight.stack, parts, operand, bias)
+        return access.multiply(runtime, x, weight.stack, parts, operand, bias)
     if operand.summed:
-        return runtime.multiply(x[..., order.argsort()], weight.stack, parts, operand, bias)
+        return access.multiply(runtime, x[..., order.argsort()], weight.stack, parts, operand, bias)
     bias = None if bias is None else bias[order.argsort()]
-    return runtime.multiply(x, weight.stack, parts, operand, bias).index_select(-1, order)
+    return access.multiply(runtime, x, weight.stack, parts, operand, bias).index_select(-1, order)
 
 
 def product_with_one(x: Tensor, weights: Tensor, biases: Any, index: int, linear: bool) -> Tensor:
@@ -296,7 +297,7 @@ def _lookup(weight: Any, indices: Any, *_: Any, wraps: bool = False) -> Any:
             )
     order = range(operand.rows) if weight.stack.order is None else weight.stack.order.tolist()
     numbers = [order[number] + weight.rows.first for number in numbers]
-    rows = weight.runtime.gather(weight.stack, numbers)
+    rows = access.gather(weight.runtime, weight.stack, numbers)
     return rows.view(*indices.shape, operand.cols).to(weight.like.dtype)
 
 

@@ -102,19 +102,20 @@ class Ranks:
     def gather(self, own: torch.Tensor) -> torch.Tensor:
         """Every rank's tensor, of one shape, along a new first axis."""
         with self._talking():
-            kind = own.device.type if own.device.type in self._groups else "cpu"
-            sent = own if kind == own.device.type else own.cpu()
-            out = torch.empty(self.size, *own.shape, dtype=own.dtype, device=sent.device)
-            dist.all_gather(list(out), sent.contiguous(), self._groups[kind])
+            sent = own.to(self._carrier(own))
+            out = sent.new_empty(self.size, *own.shape)
+            dist.all_gather(list(out), sent.contiguous(), self._groups[sent.device.type])
             return out.to(own.device)
 
     def total(self, own: torch.Tensor) -> torch.Tensor:
         """The sum over the ranks."""
         with self._talking():
-            kind = own.device.type if own.device.type in self._groups else "cpu"
-            sums = own.to(own.device if kind == own.device.type else "cpu", copy=True)
-            dist.all_reduce(sums, group=self._groups[kind])
+            sums = own.to(self._carrier(own), copy=True)
+            dist.all_reduce(sums, group=self._groups[sums.device.type])
             return sums.to(own.device)
+
+    def _carrier(self, tensor: torch.Tensor) -> torch.device:
+        return tensor.device if tensor.device.type in self._groups else torch.device("cpu")
 
     def first(self, value: T) -> T:
         """Rank 0's."""

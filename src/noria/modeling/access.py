@@ -1,0 +1,103 @@
+"""The three ways to use stored matrices: products, rows by number, and whole copies."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from noria.kernels.product import Operand, finish_sums
+from noria.modeling.runtime import Runtime
+from noria.modeling.stack import Stack
+from noria.planning.tiles import Part
+from noria.sizes import format_size
+from noria.streaming.rows import gather_rows
+from noria.streaming.shared_product import MultiplyParts, multiply_shared
+from noria.streaming.supply import Supply
+
+
+def multiply(
+    runtime: Runtime,
+    x: Tensor,
+    stack: Stack,
+    parts: Sequence[Part],
+    operand: Operand,
+    bias: Tensor | None,
+) -> Tensor:
+    with runtime.lock:
+        product: MultiplyParts = runtime.supply.multiply
+        if stack.is_mixed:
+            product = functools.partial(_multiply_mixed, runtime.supply, stack)
+        if runtime.ranks and stack.is_shared:
+            tiling = runtime.supply.tiling
+            product = functools.partial(multiply_shared, runtime.ranks, tiling, product)
+        if runtime.in_pass:  # the path of every token, so no context manager
+            if runtime.heap.tight and not (stack.is_routed and x.numel() == x.shape[-1]):
+                runtime.heap.tidy()
+            return product(x, parts, operand, bias)
+        nbytes = 6 * (x.numel() // x.shape[-1]) * (operand.rows + operand.cols)
+        with runtime.using(f"a product with {stack.name}", nbytes):
+            return product(x, parts, operand, bias)
+
+
+def multiply_panels(
+    runtime: Runtime,
+    x: Tensor,
+    panels: Sequence[Stack],
+    first_row: int,
+    operand: Operand,
+    bias: Tensor | None,
+) -> Tensor:
+    """A product for each of the stacks that lie side by side."""
+    results, widths = [], [panel.cols for panel in panels]
+    inputs = [x] * len(panels) if operand.summed else x.float().split(widths, -1)
+    for panel, own in zip(panels, inputs, strict=True):
+        each = Operand(operand.rows, panel.cols, panel.dtype, operand.summed, panel.encoding)
+        results.append(multiply(runtime, own, panel, panel.parts(first_row, each.rows), each, None))
+    sums = torch.cat(results, -1) if operand.summed else functools.reduce(torch.add, results)
+    return finish_sums(sums, bias, x.dtype)
+
+
+def _multiply_mixed(
+    supply: Supply,
+    stack: Stack,
+    x: Tensor,
+    parts: Sequence[Part],
+    operand: Operand,
+    bias: Tensor | None,
+) -> Tensor:
+    """A product for each run of parts that are stored alike."""
+    runs = list(stack.by_form(parts, operand.summed))
+    if len(runs) == 1:
+        return supply.multiply(x, parts, runs[0][1], bias)
+    results = []
+    for first, each, own in runs:
+        rows = slice(first, first + each.rows)
+        if operand.summed:
+            results.append(supply.multiply(x[..., rows].float(), own, each, None))
+        else:
+            results.append(supply.multiply(x, own, each, None if bias is None else bias[rows]))
+    if operand.summed:
+        return finish_sums(functools.reduce(torch.add, results), bias, x.dtype)
+    return torch.cat(results, dim=-1)
+
+
+def gather(runtime: Runtime, stack: Stack, rows: Sequence[int]) -> Tensor:
+    """Stored rows by number."""
+    nbytes = 3 * len(rows) * stack.cols * stack.dtype.itemsize
+    with runtime.using(f"rows of {stack.name}", 0 if runtime.in_pass else nbytes):
+        places = [stack.locate(row) for row in rows]
+        return gather_rows(runtime.store, places, stack.cols, stack.dtype, runtime.device)
+
+
+def copy(
+    runtime: Runtime, stack: Stack, first_row: int, rows: int, operator: str, room: int
+) -> Tensor:
+    """Stored rows as a plain tensor, for an operator that needs `room` more bytes beside it."""
+    nbytes = rows * stack.cols * stack.dtype.itemsize
+    purpose = f"{operator}, which needs a whole copy ({format_size(nbytes)}) of {stack.name}"
+    with runtime.using(purpose, nbytes + room):
+        out = torch.empty(rows, stack.cols, dtype=stack.dtype, device=runtime.device)
+        scheduled = runtime.in_pass and (rows == stack.rows or stack.is_routed)
+        runtime.supply.fill(out, stack.parts(first_row, rows), scheduled)
+        return out
