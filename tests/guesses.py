@@ -13,15 +13,26 @@ def slow_disk():
 
 
 @contextlib.contextmanager
-def oracle(*sequences):
-    """Guesses from the true sequences, with a wrong token at another place in each chain."""
+def oracle(*sequences, runners_up=True):
+    """Guesses from the true sequences, with a wrong token at another place in each chain.
+
+    The true token is then a runner-up, where the row can take those.
+    """
     plans = itertools.cycle([(3, 1), (2, 2), (4, 0), (5, 3), (0, 0), (1, 1), (3, 2)])
 
     def chain(row, most):
         count, right = next(plans)
         true = next(s for s in sequences if s[: len(row.tokens)] == row.tokens)[len(row.tokens) :]
         tokens = true[: min(count, most, row.room)]
-        return [Guess(t ^ (n == right), 0.5, ()) for n, t in enumerate(tokens)]
+        forks = runners_up and 3 * len(tokens) <= min(most, row.slots)
+
+        def guess_at(place, token):
+            others = [token ^ 2, token ^ (place != right)] if forks else []
+            return Guess(
+                token ^ (place == right), 0.5, (), tuple(Guess(t, 0.1, ()) for t in others)
+            )
+
+        return [guess_at(place, token) for place, token in enumerate(tokens)]
 
     def guess(_, rows, tokens, most):
         return [chain(row, most // len(rows)) for row in rows]

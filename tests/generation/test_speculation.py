@@ -7,13 +7,17 @@ import torch
 from transformers import StoppingCriteriaList
 
 import noria
+from noria.generation import packing, speculation
 from noria.generation.answer import answer
+from noria.generation.drafter import choose_likeliest
 from noria.generation.engine import Engine
 from noria.generation.lookup import look_up
 from noria.generation.request import Request
 from noria.generation.rows import Row
+from noria.generation.sampling import Sampler, Samplers
 from noria.generation.speculation import speculator_of
 from noria.modeling.loader import runtime_of
+from noria.planning.context import Blocking
 from tests.checkpoints import (
     edit_json,
     edit_tensors,
@@ -28,6 +32,7 @@ from tests.guesses import oracle, slow_disk
 from tests.marks import slow
 
 FAMILIES = [("llama", {}), ("mistral", {"sliding_window": 5}), ("qwen3_5_text", HYBRID)]
+LATENT = {"kv_lora_rank": 32, "q_lora_rank": 32, "num_key_value_heads": 4}
 PROMPT = token_ids()
 GREEDY = {"max_new_tokens": 40, "do_sample": False, "eos_token_id": None}
 
@@ -62,6 +67,45 @@ def test_wrong_guesses_leave_no_trace(tmp_path, family, settings):
     torch.testing.assert_close(torch.cat(out.logits), torch.cat(expected.logits), atol=1e-4, rtol=0)
     assert stats.passes == 40 - stats.accepted_tokens < 25 < stats.drafted_tokens
     assert noria.stats(model).passes < 2 * 25
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [*FAMILIES[:2], ("gemma2", {"sliding_window": 7}), ("gpt2", {}), ("deepseek_v3", LATENT)],
+)
+@pytest.mark.parametrize("in_blocks", [False, True])
+def test_runners_up_have_their_own_logits_and_leave_a_true_cache(
+    tmp_path, monkeypatch, family, settings, in_blocks
+):
+    write_checkpoint(tmp_path, family, **settings)
+    model, reference = noria.load(tmp_path, draft="lookup"), in_memory(tmp_path)
+    true = reference.generate(PROMPT, **GREEDY)
+    if in_blocks:  # of keys and of queries, so small that their edges fall among the runners-up
+        monkeypatch.setattr(packing, "blocking", lambda *_: Blocking(3, 1024, 2**16))
+    seen, take = [], Sampler.take
+    monkeypatch.setattr(Sampler, "take", lambda s, each: (seen.append(each), take(s, each))[1])
+    passes = []
+    for runners_up in (False, True):
+        with oracle(true[0].tolist(), runners_up=runners_up):
+            result = answer(model, PROMPT[0].tolist(), 40, 0, stop_at_eos=False)
+        passes.append(result.after_decode.passes - result.after_prefill.passes)
+    expected = reference(true).logits[0, 11:-1]
+    torch.testing.assert_close(torch.stack(seen[40:]), expected, atol=1e-4, rtol=0)
+    assert passes[1] < passes[0] - 2
+
+
+def test_a_draft_that_is_always_second_best_still_saves_passes(llama, reference, monkeypatch):
+    def swapped(logits, seen):
+        first, second, *rest = choose_likeliest(logits, seen)
+        return [second, first, *rest]
+
+    monkeypatch.setattr(speculation, "choose_likeliest", swapped)
+    with slow_disk():
+        result = answer(
+            noria.load(llama, draft=llama), PROMPT[0].tolist(), 40, 0, stop_at_eos=False
+        )
+    assert result.token_ids == reference.generate(PROMPT, **GREEDY)[0, 12:].tolist()
+    assert result.after_decode.passes - result.after_prefill.passes <= 22
 
 
 @pytest.mark.parametrize(("family", "settings"), FAMILIES)
@@ -105,8 +149,8 @@ def test_a_model_that_drafts_for_itself_is_never_wrong(tmp_path, family, setting
     model, reference = noria.load(tmp_path, draft=tmp_path), in_memory(tmp_path)
     drafter, tokens = speculator_of(model)._drafter, PROMPT[0].tolist()
     for kept in (0, 2, 4, 1):
-        guesses = drafter.guesses(tokens, lambda logits, _: (int(logits.argmax()), 1.0))
-        guessed = [token for token, _ in itertools.islice(guesses, 4)]
+        guesses = drafter.guesses(tokens, choose_likeliest)
+        guessed = [candidates[0][0] for candidates in itertools.islice(guesses, 4)]
         assert (
             guessed
             == reference.generate(torch.tensor([tokens]), **GREEDY | {"max_new_tokens": 4})[
@@ -114,6 +158,13 @@ def test_a_model_that_drafts_for_itself_is_never_wrong(tmp_path, family, setting
             ].tolist()
         )
         tokens += [*guessed[:kept], 77]
+
+
+def test_a_draft_meets_the_random_numbers_that_the_model_will(model):
+    sampler = Samplers(model).start(Request([5], 30, temperature=1.0, seed=1, stop_at_eos=False))
+    choose = sampler.imitation()
+    for logits in torch.randn(20, 1000):
+        assert choose(logits, sampler.sequence)[0][0] == sampler.take(logits)
 
 
 def test_a_draft_with_a_short_context_and_a_narrower_vocabulary(llama, reference, tmp_path):

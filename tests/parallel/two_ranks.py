@@ -87,7 +87,7 @@ def drafted(root):
 def scripted(drafter):
     def guess(rows, *_):
         guesses = drafter.guesses(rows[0].tokens, choose_likeliest)
-        return [[Guess(next(guesses)[0], 0.9, ()) for _ in range(min(3, rows[0].room))]]
+        return [[Guess(next(guesses)[0][0], 0.9, ()) for _ in range(min(3, rows[0].room))]]
 
     return lambda rows, *rest: guess(rows) if rows else []
 

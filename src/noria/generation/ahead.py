@@ -55,7 +55,7 @@ def speculate(model: PreTrainedModel, speculator: Speculator) -> None:
             with detoured(this, ahead.forward):
                 return generate(this, *args, **kwargs)
         finally:
-            ahead.take_back(has_failed=False)
+            ahead.take_back()
 
     functools.update_wrapper(with_guesses, generate)
     parameters = list(signature.parameters.values())[1:]
@@ -82,24 +82,24 @@ class _Ahead:
         self._cache: Cache | None = None  # the first that the model returns
         self._sequence: torch.Tensor | None = None
         self._chain: list[Guess] = []
-        self._held = self._served = 0  # of the chain: came true, and were asked for
+        self._taken: list[int] = []  # in the chain's places
+        self._served = 0  # of its guesses, those that were asked for
         self._out: Any = None
 
     def note_token(self, sequence: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
         """A stopping criterion, since those run before `generate` next looks at the cache."""
         self._sequence, self._left = sequence, self._left - 1
-        if self._held < len(self._chain) and int(sequence[0, -1]) == self._chain[self._held].token:
-            self._held += 1
-        else:
-            self.take_back(has_failed=True)
+        self._taken.append(int(sequence[0, -1]))
+        if self._taken != [guess.token for guess in self._chain[: len(self._taken)]]:
+            self.take_back()
         return sequence.new_zeros(len(sequence), dtype=torch.bool)
 
-    def take_back(self, has_failed: bool) -> None:
+    def take_back(self) -> None:
         chain, self._chain, self._out = self._chain, [], None
         if chain and self._cache is not None:
             rollback.roll_back(self._cache, len(chain) - self._served)
-            self._speculator.settle(chain, self._held, has_failed)
-        self._held = self._served = 0
+            self._speculator.settle(chain, self._taken)
+        self._taken, self._served = [], 0
 
     def forward(self, forward: Callable[..., Any], *args: Any, **call: Any) -> Any:
         if args or self._cache is None or call.get("cache") is not self._cache:

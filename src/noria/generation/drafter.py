@@ -12,13 +12,15 @@ from noria.modeling.rollback import most_guesses, record, roll_back
 from noria.modeling.shape import context_limit
 from noria.planning.draft import DRAFT_CHUNK, DRAFT_CONTEXT
 
-# From the logits after some tokens to a guess, and the probability that the draft gives it.
-Choose = Callable[[torch.Tensor, list[int]], tuple[int, float]]
+CANDIDATES = 4  # for one place: a guess and its runners-up
+
+Candidates = list[tuple[int, float]]  # tokens, best first, with the draft's probabilities
+Choose = Callable[[torch.Tensor, list[int]], Candidates]  # from the logits after some tokens
 
 
-def choose_likeliest(logits: torch.Tensor, _: list[int]) -> tuple[int, float]:
-    probability, token = logits.softmax(0).max(0)
-    return int(token), float(probability)
+def choose_likeliest(logits: torch.Tensor, _: list[int]) -> Candidates:
+    probabilities, tokens = logits.softmax(0).topk(min(CANDIDATES, len(logits)))
+    return list(zip(tokens.tolist(), probabilities.tolist(), strict=True))
 
 
 class Drafter:
@@ -37,15 +39,15 @@ class Drafter:
         self._held: list[int] = []
         self._guessed = 0  # how many of those can be taken back
 
-    def guesses(self, tokens: list[int], choose: Choose) -> Iterator[tuple[int, float]]:
-        """Each is computed when it is asked for."""
+    def guesses(self, tokens: list[int], choose: Choose) -> Iterator[Candidates]:
+        """Each place is computed when it is asked for, after the best of the last."""
         logits, tokens = self._catch_up(tokens), list(tokens)
         assert self._cache is not None
         record(self._cache, self.most_guesses)
         for count in range(1, self.most_guesses + 1):
-            token, probability = choose(logits, tokens)
-            tokens.append(token)
-            yield token, probability
+            candidates = choose(logits, tokens)
+            tokens.append(token := candidates[0][0])
+            yield candidates
             if count < self.most_guesses:
                 logits = self._feed([token])
                 self._guessed += 1

@@ -12,7 +12,7 @@ from noria.generation.prefixes import Prefixes
 from noria.generation.request import Request, Result, not_finite
 from noria.generation.rows import PassPlan, Row, scoring_row
 from noria.generation.sampling import Samplers
-from noria.generation.speculation import Context, Speculator, speculator_of
+from noria.generation.speculation import Context, Speculator, size, speculator_of
 from noria.modeling.loader import runtime_of
 from noria.modeling.packed import Segment, run_packed
 from noria.planning.budget import SHORT_PROMPT
@@ -210,19 +210,19 @@ class Packing:
         for row in rows:
             sampler = row.sampler
             assert sampler
-            room = self._reserved[row.segments[0]] - len(row.segments[0].tokens)
-            room = min(room, sampler.tokens_left - 1)
-            contexts.append(Context(sampler.sequence, room, sampler.imitation()))
+            slots = self._reserved[row.segments[0]] - len(row.segments[0].tokens)
+            room = min(slots, sampler.tokens_left - 1)
+            contexts.append(Context(sampler.sequence, room, sampler.imitation(), slots))
         chains = speculator.guess(contexts, plan.tokens, most)
         for row, chain in zip(rows, chains, strict=True):
             plan.add_guesses(row, chain)
-        plan.spare = most - sum(map(len, chains))
+        plan.spare = most - sum(map(size, chains))
 
     def _run(self, plan: PassPlan) -> None:
         runtime, spans = self._runtime, plan.spans
-        places = [plan.rows[segment].wanted(segment, count) for segment, count in spans]
+        places = [plan.rows[segment].wanted(segment, count) for segment, count, _ in spans]
         wanted, offset = list[int](), 0
-        for (segment, count), own in zip(spans, places, strict=True):
+        for (segment, count, _), own in zip(spans, places, strict=True):
             wanted += (offset + place - segment.computed for place in own)
             offset += count
         kv_tokens = sum(s.room for s in self._reserved if s.computed or plan.planned[s])
@@ -244,14 +244,14 @@ class Packing:
 
         self.tokens_computed += plan.tokens
         shares = logits.split([len(own) for own in places])
-        for (segment, count), own, share in zip(spans, places, shares, strict=True):
+        for (segment, count, _), own, share in zip(spans, places, shares, strict=True):
             segment.computed += count
             if not (row := plan.rows[segment]).sampler:
                 row.score(segment, own, share)
             elif own:
-                guesses, outcome = row.guesses, row.sample(share)
+                guesses, tokens = row.guesses, row.sample(share)
                 if speculator:
-                    speculator.settle(guesses, *outcome)
+                    speculator.settle(guesses, tokens)
 
     def _retire(self) -> Iterator[Result]:
         rows, self.rows = self.rows, []

@@ -7,7 +7,7 @@ import torch
 
 from noria.generation.request import Request, branches
 from noria.generation.sampling import Sampler
-from noria.generation.speculation import Guess
+from noria.generation.speculation import Guess, size
 from noria.modeling.packed import Segment, Span
 
 
@@ -34,7 +34,7 @@ class Row:
             return [place for place in self.targets.get(segment, ()) if start <= place < stop]
         if segment is not self.segments[0] or stop < len(segment.tokens):
             return []
-        return list(range(stop - 1 - len(self.guesses), stop))
+        return list(range(stop - 1 - size(self.guesses), stop))
 
     def score(self, segment: Segment, places: list[int], logits: torch.Tensor) -> None:
         for place, each in zip(places, logits, strict=True):
@@ -43,23 +43,30 @@ class Row:
             for number, score in zip(numbers, found, strict=True):
                 self.scores[number] += score
 
-    def sample(self, logits: torch.Tensor) -> tuple[int, bool]:
-        """A token, and another after each guess that comes true. The others leave its cache.
+    @property
+    def runners_up(self) -> list[tuple[int, int]]:
+        """Each one's place among the guesses, and its token. In a pass they follow all those."""
+        return [(n, each.token) for n, g in enumerate(self.guesses) for each in g.runners_up]
 
-        Returns how many came true, and whether one failed.
-        """
+    def sample(self, logits: torch.Tensor) -> list[int]:
+        """A token, and another after each guess that comes true. The others leave its cache."""
         assert self.sampler
-        own, guesses, self.guesses = self.segments[0], self.guesses, []
-        held = taken = 0
-        self.is_decoding = True
-        for each in logits:
-            token, taken = self.sampler.take(each), taken + 1
-            held += held < len(guesses) and token == guesses[held].token
-            if held < taken or self.sampler.is_done:
+        own, guesses, runners_up = self.segments[0], self.guesses, self.runners_up
+        self.guesses, self.is_decoding = [], True
+        first, tokens = own.computed + 1 - len(logits), [self.sampler.take(logits[0])]
+        for place, guess in enumerate(guesses):
+            if self.sampler.is_done:
                 break
-        own.computed -= len(logits) - taken
-        own.tokens[own.computed :] = [token]
-        return held, held < min(taken, len(guesses))
+            if tokens[-1] == guess.token:
+                tokens.append(self.sampler.take(logits[1 + place]))
+                continue
+            if (place, tokens[-1]) in runners_up:
+                index = len(guesses) + runners_up.index((place, tokens[-1]))
+                own.move(first + index, first + place)
+                tokens.append(self.sampler.take(logits[1 + index]))
+            break
+        own.computed, own.tokens[first:] = first + len(tokens) - 1, tokens
+        return tokens
 
 
 def scoring_row(request: Request, own: Segment) -> Row:
@@ -83,6 +90,7 @@ def scoring_row(request: Request, own: Segment) -> Row:
 class PassPlan:
     rows: dict[Segment, Row] = field(default_factory=dict)  # in the pass's order
     planned: Counter[Segment] = field(default_factory=Counter)
+    forks: dict[Segment, tuple[int, ...]] = field(default_factory=dict)  # see Span
     tokens: int = 0
     logits: int = 0
     spare: int = 0  # guesses that it has room for, and has not taken
@@ -93,15 +101,17 @@ class PassPlan:
         self.logits += len(row.wanted(segment, count))
 
     def add_guesses(self, row: Row, guesses: list[Guess]) -> None:
-        row.guesses = guesses
-        row.segments[0].tokens += [guess.token for guess in guesses]
-        self.planned[row.segments[0]] += len(guesses)
-        self.tokens += len(guesses)
-        self.logits += len(guesses)
+        own, row.guesses = row.segments[0], guesses
+        self.forks[own] = tuple(own.end + place for place, _ in row.runners_up)
+        tokens = [guess.token for guess in guesses] + [token for _, token in row.runners_up]
+        own.tokens += tokens
+        self.planned[own] += len(tokens)
+        self.tokens += len(tokens)
+        self.logits += len(tokens)
 
     def left(self, segment: Segment) -> int:
         return len(segment.tokens) - segment.computed - self.planned[segment]
 
     @property
     def spans(self) -> list[Span]:
-        return [Span(segment, self.planned[segment]) for segment in self.rows]
+        return [Span(each, self.planned[each], self.forks.get(each, ())) for each in self.rows]

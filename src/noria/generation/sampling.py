@@ -8,7 +8,7 @@ import torch
 from transformers import GenerationConfig, PreTrainedModel
 
 from noria.errors import NoriaError, first_line
-from noria.generation.drafter import Choose
+from noria.generation.drafter import CANDIDATES, Candidates, Choose
 from noria.generation.request import Odds, Request, Result, not_finite
 from noria.generation.text import TextStream, end_tokens
 from noria.modeling.loader import runtime_of
@@ -107,13 +107,14 @@ class Sampler:
             return None
         generator = (self._generator or torch.default_generator).clone_state()
 
-        def choose(logits: torch.Tensor, seen: list[int]) -> tuple[int, float]:
+        def choose(logits: torch.Tensor, seen: list[int]) -> Candidates:
             odds = self._adjust(logits[None].clone(), seen).softmax(1)
-            if self._samples and odds.isfinite().all():
-                token = int(torch.multinomial(odds, 1, generator=generator))
+            count = min(CANDIDATES, len(logits))
+            if self._samples and odds.isfinite().all():  # one race, however many places it has
+                tokens = torch.multinomial(odds, count, generator=generator)[0]
             else:
-                token = int(odds.argmax())
-            return token, float(odds[0, token])
+                tokens = odds[0].topk(count).indices
+            return list(zip(tokens.tolist(), odds[0, tokens].tolist(), strict=True))
 
         return choose
 

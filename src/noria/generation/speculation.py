@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from transformers import PreTrainedModel
 
-from noria.generation.drafter import Choose, Drafter, choose_likeliest
+from noria.generation.drafter import Candidates, Choose, Drafter, choose_likeliest
 from noria.generation.lookup import look_up
 from noria.modeling.runtime import Runtime
 from noria.planning import pace, plan
@@ -26,6 +26,26 @@ class Guess(NamedTuple):
     token: int
     chance: float
     kinds: tuple[Hashable, ...]  # the records that its outcome counts towards
+    runners_up: tuple["Guess", ...] = ()  # other tokens for its place, which nothing follows
+
+
+def size(chain: Sequence[Guess]) -> int:
+    """The tokens that it adds to a pass."""
+    return sum(1 + len(guess.runners_up) for guess in chain)
+
+
+def _gains(chain: Sequence[Guess]) -> list[tuple[float, int, Guess]]:
+    """Each guess and runner-up, with the chance that it is used and its place, likeliest first.
+
+    Every prefix is a chain again, since no runner-up has a better chance than its guess.
+    """
+    before = [1.0, *pace.reaches([guess.chance for guess in chain])]
+    gains = [
+        (before[place] * each.chance, place, each)
+        for place, guess in enumerate(chain)
+        for each in (guess, *guess.runners_up)
+    ]
+    return sorted(gains, key=lambda gain: -gain[0])
 
 
 class Context(NamedTuple):
@@ -34,6 +54,7 @@ class Context(NamedTuple):
     tokens: list[int]
     room: int  # for guesses, before its answer must end
     choose: Choose | None = None  # for a draft model, if it should not take the likeliest
+    slots: int = 0  # in its cache, for guesses and runners-up, if it can take those
 
 
 def speculator_of(model: PreTrainedModel) -> "Speculator | None":
@@ -83,8 +104,8 @@ class Speculator:
             if not any(chains):
                 chains = self._look_up(rows, tokens, most, rate)
         if tokens == len(rows):
-            gain = sum(sum(pace.reaches([guess.chance for guess in chain])) for chain in chains)
-            slowdown = (cost.seconds(tokens + sum(map(len, chains))) + drafting) / plain
+            gain = sum(gain for chain in chains for gain, *_ in _gains(chain))
+            slowdown = (cost.seconds(tokens + sum(map(size, chains))) + drafting) / plain
             step = max(0.1, 1 / (1 + self._rounds))
             self._gain += step * (1 + gain / len(rows) - self._gain)
             self._slowdown += step * (slowdown - self._slowdown)
@@ -96,24 +117,37 @@ class Speculator:
         """The guesses, and the seconds that they took. It goes on while more are likely to pay."""
         family, chain, reach = ("draft", row.choose is None), list[Guess](), 1.0
         usual = self._acceptance.chance(family, _DRAFT_CHANCE)
-        most = min(most, row.room, drafter.most_guesses)
+        depth = min(most, row.room, drafter.most_guesses)
         guesses = drafter.guesses(row.tokens, row.choose or choose_likeliest)
         while True:
-            gains = pace.reaches([usual] * (most - len(chain)), reach)
+            gains = pace.reaches([usual] * (depth - len(chain)), reach)
             fed = tokens + len(chain)
             if not pace.best_count(self._cost, fed, gains, rate, drafter.step_seconds)[0]:
                 break
-            token, probability = next(guesses)
-            probability = probability if 0 <= probability <= 1 else 0.0
-            kind = family, int(probability * _CONFIDENCE_STEPS)
-            chance = self._acceptance.chance(kind, 0.25 + 0.73 * probability)
-            chain.append(Guess(token, chance, (family, kind)))
-            reach *= chance
+            candidates = next(guesses)
+            chain.append(self._weigh(candidates if row.slots else candidates[:1], family))
+            reach *= chain[-1].chance
         if not chain:  # so that one slow step does not stop it for good
             drafter.step_seconds *= 0.99
-        gains = pace.reaches([guess.chance for guess in chain])
-        count = pace.best_count(self._cost, tokens, gains, rate)[0]
-        return chain[:count], len(chain) * drafter.step_seconds
+        offers = _gains(chain)[: min(most, row.slots or most)]
+        count = pace.best_count(self._cost, tokens, [offer[0] for offer in offers], rate)[0]
+        places: dict[int, list[Guess]] = {}
+        for _, place, guess in offers[:count]:
+            places.setdefault(place, []).append(guess)
+        chosen = [first._replace(runners_up=tuple(rest)) for first, *rest in places.values()]
+        return chosen, len(chain) * drafter.step_seconds
+
+    def _weigh(self, candidates: Candidates, family: Hashable) -> Guess:
+        """The chances are what has become of earlier guesses that the draft was as sure of."""
+        (token, probability), *others = [(t, p if 0 <= p <= 1 else 0.0) for t, p in candidates]
+        kind = family, int(probability * _CONFIDENCE_STEPS)
+        chance, runners_up = self._acceptance.chance(kind, 0.25 + 0.73 * probability), []
+        for other, probability in others:
+            own = family, "runner-up", int(probability**0.5 * _CONFIDENCE_STEPS)
+            if probability:
+                odds = min(chance, self._acceptance.chance(own, probability))
+                runners_up.append(Guess(other, odds, (own,)))
+        return Guess(token, chance, (family, kind), tuple(runners_up))
 
     def _look_up(
         self, rows: Sequence[Context], tokens: int, most: int, rate: float
@@ -135,10 +169,13 @@ class Speculator:
             chains[number].append(guess)
         return chains
 
-    def settle(self, chain: Sequence[Guess], held: int, has_failed: bool) -> None:
-        """The first `held` came true. If the answer ended there, the next one has not failed."""
-        self._runtime.drafted_tokens += len(chain)
-        self._runtime.accepted_tokens += held
-        for number, guess in enumerate(chain[: held + has_failed]):
-            for kind in guess.kinds:
-                self._acceptance.note(kind, number < held)
+    def settle(self, chain: Sequence[Guess], tokens: Sequence[int]) -> None:
+        """`tokens` are the model's own, from the chain's first place on, as far as they go."""
+        self._runtime.drafted_tokens += size(chain)
+        for guess, token in zip(chain, tokens, strict=False):
+            for each in (guess, *guess.runners_up):
+                self._runtime.accepted_tokens += each.token == token
+                for kind in each.kinds:
+                    self._acceptance.note(kind, each.token == token)
+            if guess.token != token:
+                break

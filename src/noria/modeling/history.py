@@ -70,9 +70,46 @@ class MaskRule(_Opaque):
         )  # fmt: skip
 
 
+class ForkedRule(NamedTuple):
+    """For a sequence whose tokens from `end` on are other choices for earlier `positions`.
+
+    Each of those sees what comes before its position, and is seen by no other token.
+    """
+
+    rule: "MaskRule | ForkedRule"
+    end: int
+    positions: tuple[int, ...]
+    device: torch.device
+
+    @property
+    def window(self) -> int | None:
+        return self.rule.window
+
+    @property
+    def is_causal(self) -> bool:
+        return self.rule.is_causal
+
+    def between(self, queries: range, keys: range) -> Tensor | None:
+        """As `MaskRule.between`, by the tokens' numbers in the sequence."""
+        rows, columns = (
+            [n if n < self.end else self.positions[n - self.end] for n in numbers]
+            for numbers in (queries, keys)
+        )
+        seen = self.rule.between(*(range(min(each), max(each) + 1) for each in (rows, columns)))
+        if seen is None and keys.stop <= min(rows):
+            return None
+        query, key, row, column = (
+            torch.tensor(each, device=self.device) for each in (queries, keys, rows, columns)
+        )
+        allowed = (key == query[:, None]) | ((key < self.end) & (column < row[:, None]))
+        if seen is None:
+            return allowed[None, None]
+        return seen[:, :, row - min(rows)][..., column - min(columns)] & allowed
+
+
 class Scoring(NamedTuple):
     module: torch.nn.Module
-    mask: MaskRule
+    mask: MaskRule | ForkedRule
     scale: float
     softcap: float | None
     sinks: Tensor | None  # a score for each head, which takes a share of the softmax

@@ -13,7 +13,7 @@ from transformers import Cache, DynamicCache, PreTrainedModel, cache_utils
 from noria.modeling.attention import attend_whole
 from noria.modeling.blockwise import Block, attend_in_blocks, in_blocks
 from noria.modeling.cache import has_standard_cache
-from noria.modeling.history import Handle, Scoring, Unfit
+from noria.modeling.history import ForkedRule, Handle, Scoring, Unfit
 from noria.modeling.loader import runtime_of
 from noria.planning.context import Blocking
 from noria.planning.footprint import KV_STEP, PassShape
@@ -50,12 +50,20 @@ class Segment:
             yield segment, end - segment.start
             end, segment = segment.start, segment.parent
 
+    @torch.inference_mode()
+    def move(self, index: int, target: int) -> None:
+        """Puts one token's keys and values in the place of another's."""
+        for buffers in self.layers.values():
+            for buffer in buffers:
+                buffer[:, :, target] = buffer[:, :, index]
+
 
 class Span(NamedTuple):
     """The next tokens of a segment. Its parent's are computed, or come earlier in the pass."""
 
     segment: Segment
     tokens: int
+    forks: tuple[int, ...] = ()  # the positions of its last tokens, which stand beside earlier ones
 
 
 def can_pack(model: PreTrainedModel) -> bool:
@@ -80,11 +88,10 @@ def run_packed(
 ) -> Tensor:
     """The logits at the `wanted` places in the pass. The caller counts the spans as computed."""
     runtime, ids, positions = runtime_of(model), list[int](), list[int]()
-    for segment, count in spans:
+    for segment, count, forks in spans:
         ids += segment.tokens[segment.computed : segment.computed + count]
-        positions += range(
-            segment.start + segment.computed, segment.start + segment.computed + count
-        )
+        first = segment.start + segment.computed
+        positions += (*range(first, first + count - len(forks)), *forks)
 
     def forward() -> Tensor:
         as_tensor = functools.partial(torch.tensor, dtype=torch.long, device=runtime.device)
@@ -124,12 +131,13 @@ class _PackedCache(Cache):
     ) -> Any:
         counts, held = [span.tokens for span in self._spans], {}
         pairs = zip(key_states.split(counts, 2), value_states.split(counts, 2), strict=True)
-        for (segment, _count), new in zip(self._spans, pairs, strict=True):
+        for (segment, *_rest), new in zip(self._spans, pairs, strict=True):
             held[segment] = _appended(segment, layer_idx, new) if segment.is_kept else new
 
         def attend(query: Tensor, scoring: Scoring) -> Tensor:
             results = []
-            for (segment, count), own in zip(self._spans, query.split(counts, 2), strict=True):
+            for span, own in zip(self._spans, query.split(counts, 2), strict=True):
+                segment, count, forks = span
                 first = segment.start + segment.computed
                 oldest = max(0, first + 1 - (scoring.mask.window or 2**62))
                 blocks: list[Block] = []
@@ -140,7 +148,9 @@ class _PackedCache(Cache):
                         blocks.insert(
                             0, (each.start + skipped, keys[:, :, some], values[:, :, some])
                         )
-                results.append(self._attend(own, first, blocks, scoring))
+                rule = ForkedRule(scoring.mask, first + count - len(forks), forks, query.device)
+                how = scoring._replace(mask=rule) if forks else scoring
+                results.append(self._attend(own, first, blocks, how))
             return torch.cat(results, dim=1) if len(results) > 1 else results[0]
 
         return (Handle(attend),) * 2
@@ -175,13 +185,9 @@ class _PackedCache(Cache):
         if scoring.expand:
             keys, values = scoring.expand(keys, values)
         key = mask, queries, places
-        seen = (
-            self._masks[key]
-            if key in self._masks
-            else None
-            if is_own
-            else mask.between(queries, places)
-        )
+        seen = self._masks.get(key)
+        if not (is_own or key in self._masks):
+            seen = mask.between(queries, places)
         if len(self._masks) < 256 and len(queries) * len(places) * 256 <= blocking.score_bytes * 2:
             self._masks[key] = seen
         kernels = None if runtime.stage else runtime.kernels
