@@ -12,7 +12,7 @@ from noria.modeling.stack import Stack
 from noria.planning.tiles import Part
 from noria.sizes import format_size
 from noria.streaming.rows import gather_rows
-from noria.streaming.shared_product import MultiplyParts, multiply_shared
+from noria.streaming.shared_product import Factors, MultiplyParts, multiply_shared
 from noria.streaming.supply import Supply
 
 
@@ -25,12 +25,9 @@ def multiply(
     bias: Tensor | None,
 ) -> Tensor:
     with runtime.lock:
-        product: MultiplyParts = runtime.supply.multiply
-        if stack.is_mixed:
-            product = functools.partial(_multiply_mixed, runtime.supply, stack)
-        if runtime.ranks and stack.is_shared:
-            tiling = runtime.supply.tiling
-            product = functools.partial(multiply_shared, runtime.ranks, tiling, product)
+        product = _on_this_rank(runtime.supply, stack)
+        if stack.is_shared:
+            product = functools.partial(_multiply_one_shared, runtime, stack)
         if runtime.in_pass:  # the path of every token, so no context manager
             if runtime.heap.tight and not (stack.is_routed and x.numel() == x.shape[-1]):
                 runtime.heap.tidy()
@@ -38,6 +35,31 @@ def multiply(
         nbytes = 6 * (x.numel() // x.shape[-1]) * (operand.rows + operand.cols)
         with runtime.using(f"a product with {stack.name}", nbytes):
             return product(x, parts, operand, bias)
+
+
+def multiply_together(
+    runtime: Runtime, stack: Stack, products: Sequence[Factors], operand: Operand
+) -> list[Tensor]:
+    """Of a stack that ranks share, in as few messages as can be. The caller holds the lock."""
+    assert runtime.ranks
+    supply = runtime.supply
+    product = _on_this_rank(supply, stack)
+    return multiply_shared(runtime.ranks, supply.tiling, product, products, operand)
+
+
+def _multiply_one_shared(
+    runtime: Runtime,
+    stack: Stack,
+    x: Tensor,
+    parts: Sequence[Part],
+    operand: Operand,
+    bias: Tensor | None,
+) -> Tensor:
+    return multiply_together(runtime, stack, [Factors(x, parts, bias)], operand)[0]
+
+
+def _on_this_rank(supply: Supply, stack: Stack) -> MultiplyParts:
+    return functools.partial(_multiply_mixed, supply, stack) if stack.is_mixed else supply.multiply
 
 
 def multiply_panels(

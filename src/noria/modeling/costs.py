@@ -18,6 +18,7 @@ from noria.modeling.skeleton import computed_tensors
 from noria.modeling.tokenizer import tokenizer_bytes, tokenizer_peak_bytes
 from noria.planning.budget import LEAST_SLOTS, MOST_RING_TILES, Budget, streaming_overhead
 from noria.planning.device import Blocks, Card, DeviceBudget, allocated
+from noria.planning.shares import message_bytes
 from noria.sizes import KIB, MIB, format_size, round_up
 from noria.streaming.accelerator import Accelerator
 from noria.streaming.rows import STAGING_BYTES
@@ -43,8 +44,8 @@ def make_budget(
     computed = [t.nbytes for t in computed_tensors(blueprint.skeleton, blueprint.absent).values()]
     plain = [binding.nbytes for binding in blueprint.plain]
     weights = max((matrix.rows * matrix.cols for matrix in tiling.matrices), default=0)
-    # Results are gathered a tile's worth at a time: as sent, as received, and in the library.
-    exchange = 3 * tiling.largest_span * (options.ranks is not None)
+    # A message between ranks is held as sent, as received, and in the library.
+    exchange = 3 * message_bytes(tiling) * (options.ranks is not None)
     if device is None:
         scratch = exchange + choose_kernels().scratch_bytes(
             max(tiling.largest_span, tiling.slot_bytes), weights

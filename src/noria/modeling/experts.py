@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -11,12 +11,15 @@ from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 from transformers.integrations.moe import ExpertsInterface
 
+from noria.modeling import access
 from noria.modeling.lookahead import Lookahead
 from noria.modeling.roles import Bank
 from noria.modeling.runtime import Runtime
-from noria.modeling.weight import product_with_one
+from noria.modeling.weight import StreamedWeight, is_direct, product_with_one
+from noria.streaming.shared_product import Factors
 
 NAME = "noria"
+_MOST_JOINED = 32  # tokens. With more, messages are few beside the arithmetic
 _SHARED = ("shared_experts", "shared_expert", "shared_mlp")
 
 
@@ -77,10 +80,13 @@ def _experts_forward(
         return torch.zeros_like(hidden_states)
     # A layer that is computed again for backward must do the same things in the same order.
     is_free = not torch.is_grad_enabled() or not hidden_states.requires_grad
+    by_matrix = False
     if "_noria" in vars(module):  # not so where the experts are too small to stream
         runtime, bank, lookahead, shared = module._noria
         uses = {bank.experts[expert]: len(routes[expert]) for expert in order}
-        order = [e - bank.experts.start for e in runtime.route(uses, tokens, is_free)]
+        by_matrix = tokens <= _MOST_JOINED and _can_join(runtime, module, hidden_states, up, down)
+        first = up.stack.matrices if by_matrix else None
+        order = [e - bank.experts.start for e in runtime.route(uses, tokens, is_free, first)]
         if runtime.in_pass:
             lookahead.step(bank, uses, hidden_states)
         if shared:
@@ -95,14 +101,20 @@ def _experts_forward(
         not module.is_transposed,
     )
     places = torch.tensor([route for e in order for route in routes[e]]).to(hidden_states.device)
-    results, done = [], 0
-    for expert in order:
-        count = len(routes[expert])
-        alone = tokens == count == 1
-        x = hidden_states if alone else hidden_states[places[done : done + count] // top_k]
-        x = activate(product_with_one(x, up, up_bias, expert, linear))
-        results.append(product_with_one(x, down, down_bias, expert, linear))
-        done += count
+    counts = [len(routes[expert]) for expert in order]
+    inputs = (
+        hidden_states if tokens == len(own) == 1 else hidden_states[own // top_k]
+        for own in places.split(counts)
+    )
+    if by_matrix:
+        inner = activate(torch.cat(_joined(inputs, up, up_bias, order, linear)))
+        runtime.supply.route(uses, tokens, False, down.stack.matrices)
+        results = _joined(inner.split(counts), down, down_bias, order, linear)
+    else:
+        results = []
+        for expert, x in zip(order, inputs, strict=True):
+            x = activate(product_with_one(x, up, up_bias, expert, linear))
+            results.append(product_with_one(x, down, down_bias, expert, linear))
 
     # Summed in the router's order, so that what was cached changes no bit.
     joined = torch.cat(results)
@@ -116,6 +128,37 @@ def _experts_forward(
         out = module._apply_post_expert_norm(out, experts)
     weighted = out.view(tokens, top_k, -1) * top_k_weights.unsqueeze(-1)
     return weighted.sum(dim=1).to(hidden_states.dtype)
+
+
+def _can_join(runtime: Runtime, module: Any, x: torch.Tensor, *weights: torch.Tensor) -> bool:
+    """Whether ranks can exchange one matrix's results for all the experts at once."""
+    return (
+        runtime.ranks is not None
+        and runtime.in_pass
+        and not any(parameter.requires_grad for parameter in module.parameters())
+        and all(
+            isinstance(weight, StreamedWeight)
+            and weight.batch is not None
+            and weight.dtype == x.dtype
+            and weight.stack.order is None
+            and not weight.stack.panels
+            and is_direct(x, weight)
+            for weight in weights
+        )
+    )
+
+
+def _joined(
+    inputs: Iterable[torch.Tensor], weight: Any, biases: Any, order: list[int], linear: bool
+) -> list[torch.Tensor]:
+    rows, stack = weight.batch, weight.stack
+    operand = rows.for_linear if linear else rows.for_mm
+    products = [
+        Factors(x, stack.parts(rows.first + e * rows.step, operand.rows), bias)
+        for x, e in zip(inputs, order, strict=True)
+        for bias in [None if biases is None else biases[e]]
+    ]
+    return access.multiply_together(weight.runtime, stack, products, operand)
 
 
 class _SharedExpert:

@@ -20,7 +20,9 @@ class Lookahead:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._next: dict[Bank, tuple[Bank, weakref.ref[torch.Tensor]]] = {}
+        self._first: Bank | None = None
         self._last: Bank | None = None
+        self._has_idle_disk = False
         self._records = [0.7] * runtime.budget.model.routed_experts  # by rank
         self._counts = [4] * len(self._records)  # the first record weighs as that many guesses
         self._guesses: dict[int, int] = {}  # the rank of each expert that was not cached
@@ -32,7 +34,7 @@ class Lookahead:
         router = next((p for p in routers if p.shape == shape), None)
         if self._last and router is not None:
             self._next[self._last] = bank, weakref.ref(router)
-        self._last = bank
+        self._first, self._last = self._first or bank, bank
 
     def step(self, bank: Bank, routed: Container[int], x: torch.Tensor) -> None:
         """Once the reads for the experts that `bank` has `routed` are under way."""
@@ -41,7 +43,9 @@ class Lookahead:
             if expert in bank.experts:
                 self._counts[rank] = count = min(_MEMORY, self._counts[rank] + 1)
                 self._records[rank] += ((expert in routed) - self._records[rank]) / count
-        if len(x) > 1 or bank not in self._next or not self._runtime.agreed(supply.has_idle_disk):
+        if bank is self._first:  # once in a pass, since ranks need a message to agree
+            self._has_idle_disk = self._runtime.agreed(supply.has_idle_disk)
+        if len(x) > 1 or bank not in self._next or not self._has_idle_disk:
             return
         following, reference = self._next[bank]
         router = reference()

@@ -190,16 +190,17 @@ def _product(
 def product_with_one(x: Tensor, weights: Tensor, biases: Any, index: int, linear: bool) -> Tensor:
     """With weights[index] and biases[index], and if possible without the cost of making a view."""
     bias, out = None if biases is None else biases[index], NotImplemented
-    if type(weights) is StreamedWeight and not (
-        x.requires_grad
-        or getattr(bias, "requires_grad", False)
-        or _is_recast(weights)
-        or is_transformed()
-    ):
+    is_learning = getattr(bias, "requires_grad", False)
+    if type(weights) is StreamedWeight and is_direct(x, weights) and not is_learning:
         out = _product(x, weights, linear, bias, index)
     if out is NotImplemented:
         return torch.nn.functional.linear(x, weights[index] if linear else weights[index].T, bias)
     return out
+
+
+def is_direct(x: Tensor, weight: StreamedWeight) -> bool:
+    """Whether their product may pass by autograd, autocast and tracers."""
+    return not (x.requires_grad or _is_recast(weight) or is_transformed())
 
 
 def _is_recast(weight: StreamedWeight) -> bool:

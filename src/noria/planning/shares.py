@@ -4,7 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from noria.errors import NoriaError
-from noria.planning.tiles import Matrix
+from noria.planning.tiles import Matrix, Tiling
+from noria.sizes import MIB
+
+
+def message_bytes(tiling: Tiling) -> int:
+    """The most of a result that ranks exchange at once: enough to hide a network's latency."""
+    return min(tiling.largest_span, MIB)
 
 
 def divide(

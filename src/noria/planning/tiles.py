@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from noria.checkpoint.encoding import Encoding, Packing
 from noria.checkpoint.tensor import ITEM_BYTES
-from noria.sizes import KIB, MIB, round_up
+from noria.sizes import GIB, KIB, MIB, round_up
 from noria.system import ALIGNMENT
 
 Integers: TypeAlias = NDArray[np.int64]
@@ -104,9 +104,13 @@ def small_first(matrix_bytes: Integers) -> Integers:
     return np.lexsort((keys, classes))
 
 
-def tile_bytes_for(model_bytes: int) -> int:
-    """8 MiB keeps a disk at full rate. Small models get smaller tiles, to fit small budgets."""
-    return min(8 * MIB, max(32 * KIB, 1 << (model_bytes // 128).bit_length() >> 1))
+def tile_bytes_for(model_bytes: int, ranks: int = 1) -> int:
+    """8 MiB keeps a disk at full rate. Small models get smaller tiles, to fit small budgets.
+
+    So do ranks, which have a ring each, unless their shares are so large that it does not count.
+    """
+    most = 8 * MIB if model_bytes // ranks > 4 * GIB else 8 * MIB // min(ranks, 4)
+    return min(most, max(32 * KIB, 1 << (model_bytes // ranks // 128).bit_length() >> 1))
 
 
 class Tiling:
@@ -124,7 +128,7 @@ class Tiling:
         self.matrices = tuple(matrices)
         sized = [(matrix, matrix.nbytes) for matrix in matrices]
         ranks = 1 + max((matrix.owner for matrix in matrices if matrix.owner >= 0), default=0)
-        target = tile_bytes or tile_bytes_for(sum(size for _, size in sized) // ranks)
+        target = tile_bytes or tile_bytes_for(sum(size for _, size in sized), ranks)
         slot = _slot_bytes(Counter(size for matrix, size in sized if matrix.expert >= 0), target)
         self.tile_rows = [_tile_rows(m.rows, n, target if m.expert < 0 else slot) for m, n in sized]
         counts = [-(-m.rows // rows) for m, rows in zip(matrices, self.tile_rows, strict=True)]
