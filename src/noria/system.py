@@ -20,6 +20,9 @@ import psutil
 ALIGNMENT = 4096  # of a direct read's offset, length and address, on every common disk
 HUGE_PAGE = 2 * 2**20
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # glibc's options
+_KEPT_AT_THE_TOP, _USUAL_MMAP_MAX = 8 * 2**20, 2**16
+
 if sys.platform == "win32":
     import _winapi
     import msvcrt
@@ -266,6 +269,37 @@ def without_collection() -> Iterator[None]:
 def map_large_allocations() -> None:
     """Stops glibc from keeping freed activations. It is process-wide, so for the command only."""
     if sys.platform == "linux" and hasattr(_libc, "mallopt"):
-        _libc.mallopt(-3, 2**20)  # M_MMAP_THRESHOLD
-        _libc.mallopt(-1, 8 * 2**20)  # M_TRIM_THRESHOLD
+        _libc.mallopt(_M_MMAP_THRESHOLD, 2**20)
+        _libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_AT_THE_TOP)
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch: fewer faults on new mappings
+
+
+def can_recycle() -> bool:
+    """Other threads have heaps of their own, whose extent glibc does not tell."""
+    is_glibc = sys.platform == "linux" and hasattr(_libc, "malloc_trim")
+    return is_glibc and threading.current_thread() is threading.main_thread()
+
+
+@contextlib.contextmanager
+def recycling() -> Iterator[None]:
+    """Suspends `map_large_allocations`, so that freed pages are used again and not zeroed anew."""
+    if sys.platform != "linux":
+        raise NotImplementedError
+    _libc.sbrk.restype, _libc.sbrk.argtypes = ctypes.c_size_t, [ctypes.c_ssize_t]
+    start = _start_of_heap()
+    try:
+        _libc.mallopt(_M_MMAP_MAX, 0)
+        _libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        yield
+    finally:
+        _libc.mallopt(_M_MMAP_MAX, _USUAL_MMAP_MAX)
+        _libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_AT_THE_TOP)
+        # torch asked for huge pages there, and the kernel would fill trimmed holes in again.
+        span = ctypes.c_void_p(start), ctypes.c_size_t(_libc.sbrk(0) - start)
+        _libc.madvise(*span, mmap.MADV_NOHUGEPAGE)
+        trim_heap()
+
+
+def _start_of_heap() -> int:
+    """It is field 47 of the process's status, where field 2 is a name in brackets."""
+    return int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[47 - 3])

@@ -4,12 +4,16 @@ glibc holds on to freed blocks, and seldom reuses those that torch asked to have
 alone, a long pass grows the heap to several times what is alive in it.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
 from noria import system
+from noria.sizes import MIB
+
+_LEAST_ALLOWANCE = MIB
 
 
 class Heap:
@@ -30,6 +34,20 @@ class Heap:
         self._allowance, self.tight = allowance, tight
         self.tidy()
 
+    def allow_less(self, nbytes: int) -> None:
+        """For memory that a pass turns out to need, and that was counted as unused."""
+        if nbytes > 0:
+            self.allow(max(min(self._allowance, _LEAST_ALLOWANCE), self._allowance - nbytes), True)
+
+    @contextlib.contextmanager
+    def watched(self, recycles: bool) -> Iterator[None]:
+        """Around a large pass on the CPU."""
+        with (
+            system.recycling() if recycles else contextlib.nullcontext(),
+            _TidyBeforeOperators(self) if self.tight else contextlib.nullcontext(),
+        ):
+            yield
+
     def tidy(self) -> None:
         """Trims only when it must, since pages that were handed back cost a fault to use again."""
         size = self._size()
@@ -43,7 +61,7 @@ class Heap:
         self._floor = self._size()
 
 
-class TidyBeforeOperators(TorchFunctionMode):
+class _TidyBeforeOperators(TorchFunctionMode):
     """For large passes, where the temporaries between two products alone can overrun a budget."""
 
     def __init__(self, heap: Heap) -> None:

@@ -10,9 +10,10 @@ from typing import TypeVar
 
 import torch
 
+from noria import system
 from noria.errors import BudgetError, NoriaError
 from noria.modeling.cache import cache_bytes
-from noria.modeling.heap import Heap, TidyBeforeOperators
+from noria.modeling.heap import Heap
 from noria.modeling.history import Handles, Unfit
 from noria.modeling.spill import Spill
 from noria.planning.budget import Budget
@@ -212,13 +213,15 @@ class Runtime:
             self.ranks.confirm("passes to run", (kind, *shape[:4]))
             self.ranks.share_random_state(self.device)
         needs, supply = self.needs(shape, cache), self.supply
-        placement = self.budget.place(needs, self.describe(shape, cache), self._host_held())
+        may_recycle = not self.stage and system.can_recycle()
+        room, margin = self.budget.recycling(shape, needs) if may_recycle else (0, 0)
+        placement = self.budget.place(needs + room, self.describe(shape, cache), self._host_held())
         start, finished = time.perf_counter(), None
         together = self.ranks.together(BudgetError, Unfit) if self.ranks else None
         with self.explaining_out_of_memory(), together or contextlib.nullcontext():
             if placement != supply.placement:
                 self.heap.trim()  # tiles may be about to take the room of what passes freed
-            allowance = self.budget.heap_allowance(shape, needs, placement)
+            allowance = self.budget.heap_allowance(shape, needs + margin, placement)
             self.heap.allow(allowance, self.budget.may_outgrow(shape, allowance, needs))
             supply.place(placement)
             self._needs = needs
@@ -226,11 +229,8 @@ class Runtime:
                 self.in_pass, self.pass_started = True, start
                 self.pass_tokens = shape.batch * shape.tokens
                 supply.begin_pass(kind)
-                is_large = shape.tokens > 1 and self.budget.is_large(shape)
-                if self.heap.tight and is_large and not self.stage:
-                    with TidyBeforeOperators(self.heap):
-                        result = forward()
-                else:
+                is_large = shape.tokens > 1 and self.budget.is_large(shape) and not self.stage
+                with self.heap.watched(recycles=room > 0) if is_large else contextlib.nullcontext():
                     result = forward()
                 finished = kind
             finally:
@@ -286,6 +286,7 @@ class Runtime:
             needs = nbytes + sum(self._caches.values()) + self._trainable_bytes
         placement = self.budget.place(needs, purpose, self._host_held())
         if self.in_pass:
+            self.heap.allow_less(needs - self._needs)
             self._needs, self._copy_bytes = needs, max(nbytes, self._copy_bytes)
         if any(new < old for new, old in zip(placement, self.supply.placement, strict=True)):
             self.supply.place(placement)

@@ -19,6 +19,7 @@ LEAST_RING_TILES, USEFUL_RING_TILES, MOST_RING_TILES = 2, 12, 24
 # Slots of the expert cache. The least are a fixed cost, and the useful ones come before any
 # resident tile, so that reads run side by side.
 LEAST_SLOTS, USEFUL_SLOTS = 2, 16
+_RECYCLED = 4  # times a pass's temporaries. glibc's heap settles at under three
 
 
 class Placement(NamedTuple):
@@ -127,6 +128,19 @@ class Budget:
         used = placement.ring_bytes + self.tiling.arena_bytes(placement.resident_tiles)
         used += max(0, placement.expert_slots - LEAST_SLOTS) * self.tiling.slot_bytes
         return self._freed(shape) + self._room(needs) - used
+
+    def recycling(self, shape: PassShape, needs: int) -> tuple[int, int]:
+        """Room for the command's heap to reuse a large pass's temporaries in, and their size.
+
+        It costs one more reading of the weights that give way, and saves zeroing as much in every
+        layer. Zeros if the room cannot be spared.
+        """
+        temporaries = activation_bytes(self.model, shape._replace(beside=0))
+        streaming = USEFUL_RING_TILES * self.tiling.largest_span
+        streaming += USEFUL_SLOTS * self.tiling.slot_bytes
+        room = min(_RECYCLED * temporaries, self.spare(needs) - streaming)
+        pays = self.whole_process and shape.tokens > 1 and self.is_large(shape)
+        return (room, temporaries) if pays and room >= 2 * temporaries else (0, 0)
 
     def short_needs(self, context: int = SHORT_CONTEXT) -> int:
         """For a prompt taken in short parts, and decoding, up to `context` tokens."""
