@@ -3,9 +3,10 @@ PYTHON ?= python3
 # CPU build, point PIP_EXTRA_INDEX_URL at the index that pytorch.org names for it.
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+FUZZ_SECONDS ?= 60
 DEMO := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test test-all lint bench install
+.PHONY: demo test test-all fuzz check-install lint bench install
 
 # The budget is 64 MiB above the least, which depends on the build of torch. So most of it streams.
 demo: install
@@ -22,6 +23,13 @@ test: install
 
 test-all: install
 	$(PYTEST)
+
+fuzz: install
+	NORIA_FUZZ_SECONDS=$(FUZZ_SECONDS) $(BIN)/pytest tests/fuzz
+
+# It makes environments of its own. For another interpreter, set PYTHON.
+check-install:
+	$(PYTHON) tools/check_install.py --torch "$(TORCH)" $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

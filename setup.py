@@ -13,10 +13,16 @@ class BuildPlainLibrary(build_ext):
         return []
 
     def build_extension(self, ext: Extension) -> None:
-        msvc = self.compiler.compiler_type == "msvc"
-        ext.extra_compile_args = ["/O2"] if msvc else ["-O3", "-std=c11", "-fvisibility=hidden"]
-        ext.libraries = [] if msvc else ["m"]
-        super().build_extension(ext)
+        if self.compiler.compiler_type == "msvc":  # it knows `restrict` only as C11
+            ext.extra_compile_args = ["/O2", "/std:c11"]
+        else:  # Python's own -g would make the library larger, and slower to build
+            ext.extra_compile_args = ["-O3", "-std=c11", "-fvisibility=hidden", "-g0"]
+            ext.libraries = ["m"]
+        try:
+            super().build_extension(ext)
+        except Exception:  # setuptools prints the cause, and goes on if it was the compiler
+            self.warn("The C kernels were not built. Noria will use the slower PyTorch path.")
+            raise
 
 
 setup(

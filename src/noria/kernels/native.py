@@ -24,7 +24,7 @@ def load_library() -> ctypes.CDLL:
     """Raises OSError if the kernels were not built, or cannot be loaded."""
     spec = importlib.util.find_spec("noria.kernels._native")
     if spec is None or spec.origin is None:
-        raise OSError("they were not built, as there was no C compiler at install time")
+        raise OSError("they were not built, as no C compiler worked at install time")
     library = ctypes.CDLL(spec.origin)
     library.noria_supports.argtypes = [ctypes.c_int64]
     library.noria_supports.restype = ctypes.c_int64
