@@ -24,10 +24,15 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # glibc's option
 _KEPT_AT_THE_TOP, _USUAL_MMAP_MAX = 8 * 2**20, 2**16
 
 if sys.platform == "win32":
-    import _winapi
     import msvcrt
+    from ctypes.wintypes import DWORD, HANDLE, LPCWSTR, LPVOID
 
     TORCH_LIBRARY = "torch_cpu.dll"
+
+    # Older Pythons' _winapi.CreateFile takes only paths in ASCII.
+    _create_file = ctypes.WinDLL("kernel32", use_last_error=True).CreateFileW
+    _create_file.argtypes = [LPCWSTR, DWORD, DWORD, LPVOID, DWORD, DWORD, HANDLE]
+    _create_file.restype = ctypes.c_ssize_t
 
     class Handle:
         """A file that several threads can read at once."""
@@ -41,17 +46,12 @@ if sys.platform == "win32":
         def _file(self) -> io.FileIO:
             thread = threading.get_ident()
             if thread not in self._files:
-                share_all, no_buffering = 0x7, 0x20000000
+                reading, share_all, existing, no_buffering = 0x80000000, 0x7, 3, 0x20000000
                 flags = no_buffering if self._direct else 0
-                handle = _winapi.CreateFile(
-                    str(self._path),
-                    _winapi.GENERIC_READ,
-                    share_all,
-                    0,
-                    _winapi.OPEN_EXISTING,
-                    flags,
-                    0,
-                )
+                path = str(self._path)
+                handle = _create_file(path, reading, share_all, None, existing, flags, None)
+                if handle == -1:
+                    raise ctypes.WinError(ctypes.get_last_error())
                 self._files[thread] = io.FileIO(msvcrt.open_osfhandle(handle, os.O_RDONLY))
             return self._files[thread]
 
