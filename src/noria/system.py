@@ -250,7 +250,7 @@ def cgroup_headroom(root: Path = Path("/")) -> list[int]:
 
 def trim_heap() -> None:
     """Makes glibc hand freed memory back. Other allocators do that unasked."""
-    if sys.platform == "linux" and hasattr(_libc, "malloc_trim"):
+    if sys.platform == "linux" and _is_glibc():
         _libc.malloc_trim(0)
 
 
@@ -268,7 +268,7 @@ def without_collection() -> Iterator[None]:
 
 def map_large_allocations() -> None:
     """Stops glibc from keeping freed activations. It is process-wide, so for the command only."""
-    if sys.platform == "linux" and hasattr(_libc, "mallopt"):
+    if sys.platform == "linux" and _is_glibc():
         _libc.mallopt(_M_MMAP_THRESHOLD, 2**20)
         _libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_AT_THE_TOP)
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch: fewer faults on new mappings
@@ -276,8 +276,12 @@ def map_large_allocations() -> None:
 
 def can_recycle() -> bool:
     """Other threads have heaps of their own, whose extent glibc does not tell."""
-    is_glibc = sys.platform == "linux" and hasattr(_libc, "malloc_trim")
-    return is_glibc and threading.current_thread() is threading.main_thread()
+    is_main = threading.current_thread() is threading.main_thread()
+    return is_main and _is_glibc() and _start_of_heap() > 0
+
+
+def _is_glibc() -> bool:
+    return sys.platform == "linux" and hasattr(_libc, "malloc_trim")
 
 
 @contextlib.contextmanager
@@ -300,6 +304,8 @@ def recycling() -> Iterator[None]:
         trim_heap()
 
 
+@functools.cache
 def _start_of_heap() -> int:
-    """It is field 47 of the process's status, where field 2 is a name in brackets."""
-    return int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[47 - 3])
+    """Field 47 of the process's status, where field 2 is a name in brackets. Emulators give 0."""
+    fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
+    return int(fields[47 - 3]) if len(fields) > 47 - 3 else 0

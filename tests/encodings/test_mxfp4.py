@@ -6,7 +6,7 @@ from tests.encodings.quantised import EXPERTS, assert_equal_to_plain, write_pair
 from tests.encodings.samples import random_bytes
 
 
-def test_as_gpt_oss_has_it(tmp_path):
+def write_gpt_oss(folder, experts):
     """transformers' writer needs a GPU's kernels, so the codes are random. Any code is valid."""
 
     def quantise(key, weight):
@@ -17,13 +17,17 @@ def test_as_gpt_oss_has_it(tmp_path):
         return {f"{key}_blocks": blocks, f"{key}_scales": scales}, values
 
     shape = {
-        "num_local_experts": 5,
+        "num_local_experts": experts,
         "num_experts_per_tok": 2,
         "intermediate_size": 96,
         "head_dim": 32,
     }
     settings, layers = {"quant_method": "mxfp4"}, r"experts\.\w+_proj$"
-    assert_equal_to_plain(*write_pair(tmp_path, settings, quantise, "gpt_oss", layers, **shape))
+    return write_pair(folder, settings, quantise, "gpt_oss", layers, **shape)
+
+
+def test_as_gpt_oss_has_it(tmp_path):
+    assert_equal_to_plain(*write_gpt_oss(tmp_path, experts=5))
 
 
 def test_as_the_experts_of_an_fp8_checkpoint(tmp_path):

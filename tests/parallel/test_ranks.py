@@ -22,6 +22,7 @@ from tests.checkpoints import (
     write_checkpoint,
 )
 from tests.encodings.test_gptq_and_awq import write as write_gptq
+from tests.encodings.test_mxfp4 import write_gpt_oss
 from tests.isolated import TORCHRUN, isolated, require_isolation
 from tests.lora import write_adapter
 from tests.parallel.two_ranks import REPEATING, bytes_for_tokens, gradient
@@ -48,6 +49,8 @@ def root(tmp_path_factory, llama):
     for family, settings in KINDS.items():
         write_checkpoint(root / "kinds" / family, family, **settings)
     compress(llama, root / "kinds/4bit", "4bit", Options())
+    quantised, _ = write_gpt_oss(root / "oss", experts=16)  # so many that their biases stream
+    quantised.rename(root / "kinds/mxfp4")
     write_adapter(llama, root / "adapter")
     write_gptq(root / "gptq", "gptq4-reordered", {"quant_method": "gptq", "group_size": 64})
     edit_tensors(
@@ -67,10 +70,10 @@ def both(root):
     return [torch.load(root / f"rank-{rank}.pt") for rank in range(2)]
 
 
-@pytest.mark.parametrize("kind", ["llama", *KINDS, "4bit"])
+@pytest.mark.parametrize("kind", ["llama", *KINDS, "4bit", "mxfp4"])
 def test_two_ranks_give_the_logits_of_one_process(root, both, kind):
     folder = root / "kinds" / kind
-    alone = noria.load(folder, dtype="float32") if kind == "4bit" else in_memory(folder)
+    alone = noria.load(folder, dtype="float32") if kind in ("4bit", "mxfp4") else in_memory(folder)
     first, second = (results["logits"][kind] for results in both)
     torch.testing.assert_close(first, prefill_and_decode(alone, token_ids()), atol=1e-4, rtol=0)
     assert torch.equal(first, second)

@@ -74,6 +74,7 @@ class Native:
         else:
             out = x.new_empty((*lead, rows))
         fused_bias = None if bias is None or summed else bias.float().contiguous()
+        assert fused_bias is None or fused_bias.data_ptr(), "C would take null for no bias"
         product = array("q", (
             self._variant, threads_for(rows * cols), summed,
             x.numel() // depth, rows, cols,

@@ -1,7 +1,6 @@
 """Runs a layer's routed experts, each once for all its tokens, in the order that they arrive."""
 
 import functools
-import weakref
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -15,12 +14,12 @@ from noria.modeling import access
 from noria.modeling.lookahead import Lookahead
 from noria.modeling.roles import Bank
 from noria.modeling.runtime import Runtime
+from noria.modeling.shared_expert import SharedExpert
 from noria.modeling.weight import StreamedWeight, is_direct, product_with_one
 from noria.streaming.shared_product import Factors
 
 NAME = "noria"
 _MOST_JOINED = 32  # tokens. With more, messages are few beside the arithmetic
-_SHARED = ("shared_experts", "shared_expert", "shared_mlp")
 
 
 def route_experts(model: PreTrainedModel, banks: Sequence[Bank], runtime: Runtime) -> None:
@@ -31,13 +30,13 @@ def route_experts(model: PreTrainedModel, banks: Sequence[Bank], runtime: Runtim
         if hasattr(module, "has_gate"):  # transformers lets us compute these
             ExpertsInterface.register(NAME, _experts_forward)
             module.config._experts_implementation_internal = NAME  # type: ignore[union-attr]
-            vars(module)["_noria"] = runtime, bank, lookahead, _SharedExpert.beside(parent)
+            vars(module)["_noria"] = runtime, bank, lookahead, SharedExpert.beside(parent)
             lookahead.add(bank, parent)
         elif isinstance(module, torch.nn.ModuleList | torch.nn.ModuleDict):
             router = parent._modules.get("gate") or parent._modules.get("router")
             if router is not None:
                 router.register_forward_hook(functools.partial(_overhear, runtime, bank))
-                if shared := _SharedExpert.beside(parent):
+                if shared := SharedExpert.beside(parent):
                     router.register_forward_hook(shared.start_after_router)
         else:
             holder = module if bank.packed else parent
@@ -87,7 +86,7 @@ def _experts_forward(
         by_matrix = tokens <= _MOST_JOINED and _can_join(runtime, module, hidden_states, up, down)
         first = up.stack.matrices if by_matrix else None
         order = [e - bank.experts.start for e in runtime.route(uses, tokens, is_free, first)]
-        if runtime.in_pass:
+        if runtime.in_pass and not by_matrix:
             lookahead.step(bank, uses, hidden_states)
         if shared:
             shared.start(hidden_states)
@@ -108,7 +107,8 @@ def _experts_forward(
     )
     if by_matrix:
         inner = activate(torch.cat(_joined(inputs, up, up_bias, order, linear)))
-        runtime.supply.route(uses, tokens, False, down.stack.matrices)
+        runtime.supply.route(uses, tokens, False, down.stack.matrices)  # the ranks have agreed
+        lookahead.step(bank, uses, hidden_states)
         results = _joined(inner.split(counts), down, down_bias, order, linear)
     else:
         results = []
@@ -153,67 +153,10 @@ def _joined(
 ) -> list[torch.Tensor]:
     rows, stack = weight.batch, weight.stack
     operand = rows.for_linear if linear else rows.for_mm
+    # A lookup, since a row of streamed biases would be a view with no memory behind it.
+    chosen = [None] * len(order) if biases is None else biases[torch.tensor(order)]
     products = [
         Factors(x, stack.parts(rows.first + e * rows.step, operand.rows), bias)
-        for x, e in zip(inputs, order, strict=True)
-        for bias in [None if biases is None else biases[e]]
+        for x, e, bias in zip(inputs, order, chosen, strict=True)
     ]
     return access.multiply_together(weight.runtime, stack, products, operand)
-
-
-class _SharedExpert:
-    """Computes a shared expert while the routed ones load, and answers its later call from that.
-
-    It does so once it has seen the model call it after them, on the very same memory.
-    """
-
-    def __init__(self, module: torch.nn.Module) -> None:
-        self._module = weakref.ref(module)
-        self._follows = False
-        self._input: torch.Tensor | None = None
-        self._output: torch.Tensor | None = None
-
-    @staticmethod
-    def beside(parent: torch.nn.Module) -> "_SharedExpert | None":
-        module = next((parent._modules[n] for n in _SHARED if parent._modules.get(n)), None)
-        if module is None:
-            return None
-        module.forward = shared = _SharedExpert(module)
-        parent.register_forward_pre_hook(shared._forget)
-        parent.register_forward_hook(shared._forget, always_call=True)
-        return shared
-
-    def start(self, x: torch.Tensor) -> None:
-        module: Any = self._module()
-        is_safe = self._follows and not module._forward_pre_hooks  # one might write to the input
-        if is_safe and torch.is_grad_enabled():  # backward may compute it all again
-            is_safe = not any(tensor.requires_grad for tensor in (x, *module.parameters()))
-        self._output, self._input = self._forward(x) if is_safe else None, x
-
-    def start_after_router(self, _: torch.nn.Module, inputs: Any, __: Any) -> None:
-        if inputs and isinstance(inputs[0], torch.Tensor):
-            self.start(inputs[0])
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        early, output = self._input, self._output
-        self._forget()
-        x = args[0] if len(args) == 1 and not kwargs else None
-        self._follows = early is not None and isinstance(x, torch.Tensor) and _is_same(x, early)
-        if self._follows and x is not None and isinstance(output, torch.Tensor):
-            return output.reshape(*x.shape[:-1], -1)
-        return self._forward(*args, **kwargs)
-
-    def _forward(self, *args: Any, **kwargs: Any) -> Any:
-        module: Any = self._module()
-        return type(module).forward(module, *args, **kwargs)
-
-    def _forget(self, *_: Any) -> None:
-        self._input = self._output = None
-
-
-def _is_same(a: torch.Tensor, b: torch.Tensor) -> bool:
-    first, second = (
-        (id(t.untyped_storage()), t.storage_offset(), t.numel(), t.shape[-1], t.is_contiguous())
-        for t in (a, b)
-    )
-    return first == second and first[-1]

@@ -28,6 +28,7 @@ class Heap:
         self._floor = 0  # the process's size when its heap last held nothing spare
         self._allowance = 0
         self.tight = False  # whether one pass could outgrow the allowance
+        self.has_recycled = False  # and so may have large holes, which keep what is freed in them
 
     def allow(self, allowance: int, tight: bool) -> None:
         """Sets how far the heap may grow between trims."""
@@ -42,6 +43,7 @@ class Heap:
     @contextlib.contextmanager
     def watched(self, recycles: bool) -> Iterator[None]:
         """Around a large pass on the CPU."""
+        self.has_recycled |= recycles
         with (
             system.recycling() if recycles else contextlib.nullcontext(),
             _TidyBeforeOperators(self) if self.tight else contextlib.nullcontext(),

@@ -76,7 +76,7 @@ class ForkedRule(NamedTuple):
     Each of those sees what comes before its position, and is seen by no other token.
     """
 
-    rule: "MaskRule | ForkedRule"
+    rule: MaskRule
     end: int
     positions: tuple[int, ...]
     device: torch.device
@@ -91,13 +91,13 @@ class ForkedRule(NamedTuple):
 
     def between(self, queries: range, keys: range) -> Tensor | None:
         """As `MaskRule.between`, by the tokens' numbers in the sequence."""
+        if self.is_causal and keys.stop <= min(queries.start, *self.positions):
+            return None
         rows, columns = (
             [n if n < self.end else self.positions[n - self.end] for n in numbers]
             for numbers in (queries, keys)
         )
         seen = self.rule.between(*(range(min(each), max(each) + 1) for each in (rows, columns)))
-        if seen is None and keys.stop <= min(rows):
-            return None
         query, key, row, column = (
             torch.tensor(each, device=self.device) for each in (queries, keys, rows, columns)
         )

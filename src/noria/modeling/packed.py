@@ -13,7 +13,7 @@ from transformers import Cache, DynamicCache, PreTrainedModel, cache_utils
 from noria.modeling.attention import attend_whole
 from noria.modeling.blockwise import Block, attend_in_blocks, in_blocks
 from noria.modeling.cache import has_standard_cache
-from noria.modeling.history import ForkedRule, Handle, Scoring, Unfit
+from noria.modeling.history import ForkedRule, Handle, MaskRule, Scoring, Unfit
 from noria.modeling.loader import runtime_of
 from noria.planning.context import Blocking
 from noria.planning.footprint import KV_STEP, PassShape
@@ -148,8 +148,10 @@ class _PackedCache(Cache):
                         blocks.insert(
                             0, (each.start + skipped, keys[:, :, some], values[:, :, some])
                         )
-                rule = ForkedRule(scoring.mask, first + count - len(forks), forks, query.device)
-                how = scoring._replace(mask=rule) if forks else scoring
+                how, end = scoring, first + count - len(forks)
+                if forks:
+                    assert isinstance(scoring.mask, MaskRule)
+                    how = how._replace(mask=ForkedRule(scoring.mask, end, forks, query.device))
                 results.append(self._attend(own, first, blocks, how))
             return torch.cat(results, dim=1) if len(results) > 1 else results[0]
 

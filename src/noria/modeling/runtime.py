@@ -16,7 +16,7 @@ from noria.modeling.cache import cache_bytes
 from noria.modeling.heap import Heap
 from noria.modeling.history import Handles, Unfit
 from noria.modeling.spill import Spill
-from noria.planning.budget import Budget
+from noria.planning.budget import Budget, Recycling
 from noria.planning.device import DeviceBudget
 from noria.planning.footprint import PassShape, kv_bytes
 from noria.sizes import KIB, format_size
@@ -101,6 +101,7 @@ class Runtime:
         self._plain_bytes, self._trace = plain_bytes, trace
         self._passes, self._pass_seconds = 0, 0.0
         self._needs = budget.short_needs()  # of the latest pass
+        self._recycling_room = 0  # likewise
         self._cache_excess = 0.0  # as a share of the estimate
         self._copy_bytes = 0  # the largest whole copy that a pass has taken
         self._caches: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
@@ -214,7 +215,7 @@ class Runtime:
             self.ranks.share_random_state(self.device)
         needs, supply = self.needs(shape, cache), self.supply
         may_recycle = not self.stage and system.can_recycle()
-        room, margin = self.budget.recycling(shape, needs) if may_recycle else (0, 0)
+        room, margin = self.budget.recycling(shape, needs) if may_recycle else Recycling()
         placement = self.budget.place(needs + room, self.describe(shape, cache), self._host_held())
         start, finished = time.perf_counter(), None
         together = self.ranks.together(BudgetError, Unfit) if self.ranks else None
@@ -224,12 +225,13 @@ class Runtime:
             allowance = self.budget.heap_allowance(shape, needs + margin, placement)
             self.heap.allow(allowance, self.budget.may_outgrow(shape, allowance, needs))
             supply.place(placement)
-            self._needs = needs
+            self._needs, self._recycling_room = needs, room
             try:
                 self.in_pass, self.pass_started = True, start
                 self.pass_tokens = shape.batch * shape.tokens
                 supply.begin_pass(kind)
-                is_large = shape.tokens > 1 and self.budget.is_large(shape) and not self.stage
+                is_large = self.budget.is_large(shape, self.heap.has_recycled)
+                is_large = is_large and shape.tokens > 1 and not self.stage
                 with self.heap.watched(recycles=room > 0) if is_large else contextlib.nullcontext():
                     result = forward()
                 finished = kind
@@ -282,9 +284,10 @@ class Runtime:
     def _make_room(self, nbytes: int, purpose: str) -> None:
         if self.in_pass:
             needs = self._needs + max(0, nbytes - self._copy_bytes)
+            room = max(0, min(self._recycling_room, self.budget.spare(needs)))  # the heap's still
         else:
-            needs = nbytes + sum(self._caches.values()) + self._trainable_bytes
-        placement = self.budget.place(needs, purpose, self._host_held())
+            needs, room = nbytes + sum(self._caches.values()) + self._trainable_bytes, 0
+        placement = self.budget.place(needs + room, purpose, self._host_held())
         if self.in_pass:
             self.heap.allow_less(needs - self._needs)
             self._needs, self._copy_bytes = needs, max(nbytes, self._copy_bytes)

@@ -20,6 +20,14 @@ LEAST_RING_TILES, USEFUL_RING_TILES, MOST_RING_TILES = 2, 12, 24
 # resident tile, so that reads run side by side.
 LEAST_SLOTS, USEFUL_SLOTS = 2, 16
 _RECYCLED = 4  # times a pass's temporaries. glibc's heap settles at under three
+_RECYCLING_TOKENS = 256  # with fewer, a pass waits for the disk, and the room is better in weights
+
+
+class Recycling(NamedTuple):
+    """Memory for the command's heap to reuse a large pass's temporaries in."""
+
+    room: int = 0
+    margin: int = 0  # the part of it that is left for growth between two looks at the heap
 
 
 class Placement(NamedTuple):
@@ -68,8 +76,12 @@ def _place_dense(tiling: Tiling, room: int) -> Placement:
         # Part of a lookup table would save next to nothing. The ring is for unforeseen products.
         return Placement(least_room(tiling), tiling.scanned_tiles)
     wanted = min(room // 8, tiling.scanned_span - room, MOST_RING_TILES * tile)
-    ring = min(room, max(wanted, USEFUL_RING_TILES * tile)) // ALIGNMENT * ALIGNMENT
+    ring = min(room, max(wanted, useful_ring(tiling))) // ALIGNMENT * ALIGNMENT
     return Placement(ring, tiling.tiles_within(room - ring))
+
+
+def useful_ring(tiling: Tiling) -> int:
+    return USEFUL_RING_TILES * tiling.largest_span
 
 
 def least_room(tiling: Tiling) -> int:
@@ -113,9 +125,10 @@ class Budget:
         share = activation_bytes(self.model, shape) // 4
         return MIB + (min(share, 8 * MIB) if self.whole_process else share)
 
-    def is_large(self, shape: PassShape) -> bool:
+    def is_large(self, shape: PassShape, has_recycled: bool = False) -> bool:
         """Whether its temporaries are more than the slack in `fixed` would cover."""
-        if self.whole_process and shape.attention:  # its blocks are large, and go at once
+        # Attention's blocks are large, and go at once, unless they fill holes in a recycled heap.
+        if self.whole_process and shape.attention and not has_recycled:
             shape = shape._replace(attention=0, beside=0)
         return activation_bytes(self.model, shape) > (32 if self.whole_process else 1) * MIB
 
@@ -129,18 +142,16 @@ class Budget:
         used += max(0, placement.expert_slots - LEAST_SLOTS) * self.tiling.slot_bytes
         return self._freed(shape) + self._room(needs) - used
 
-    def recycling(self, shape: PassShape, needs: int) -> tuple[int, int]:
-        """Room for the command's heap to reuse a large pass's temporaries in, and their size.
-
-        It costs one more reading of the weights that give way, and saves zeroing as much in every
-        layer. Zeros if the room cannot be spared.
+    def recycling(self, shape: PassShape, needs: int) -> Recycling:
+        """It costs one more reading of the weights that give way, and saves zeroing as much in
+        every layer. Zeros if it would not pay, or the room cannot be spared.
         """
         temporaries = activation_bytes(self.model, shape._replace(beside=0))
-        streaming = USEFUL_RING_TILES * self.tiling.largest_span
-        streaming += USEFUL_SLOTS * self.tiling.slot_bytes
+        streaming = useful_ring(self.tiling) + USEFUL_SLOTS * self.tiling.slot_bytes
         room = min(_RECYCLED * temporaries, self.spare(needs) - streaming)
-        pays = self.whole_process and shape.tokens > 1 and self.is_large(shape)
-        return (room, temporaries) if pays and room >= 2 * temporaries else (0, 0)
+        is_long = shape.tokens > 1 and shape.batch * shape.tokens >= _RECYCLING_TOKENS
+        pays = self.whole_process and is_long and self.is_large(shape)
+        return Recycling(room, temporaries) if pays and room >= 2 * temporaries else Recycling()
 
     def short_needs(self, context: int = SHORT_CONTEXT) -> int:
         """For a prompt taken in short parts, and decoding, up to `context` tokens."""

@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Callable
 from typing import NamedTuple
 
-from noria.planning.budget import USEFUL_RING_TILES, Budget
+from noria.planning.budget import Budget, useful_ring
 from noria.planning.footprint import ModelShape
 from noria.sizes import KIB, MIB
 
@@ -36,7 +36,7 @@ def token_bytes(model: ModelShape, batch: int = 1, layers: int | None = None) ->
 
 def ring_room(budget: Budget, spare: int) -> int:
     """What to leave of `spare` bytes, so that the disk still reads ahead."""
-    return max(0, min(spare // 4, USEFUL_RING_TILES * budget.tiling.largest_span))
+    return max(0, min(spare // 4, useful_ring(budget.tiling)))
 
 
 def largest(least: int, most: int, fits: Callable[[int], bool]) -> int:
