@@ -38,6 +38,8 @@ lint: install
 	$(BIN)/mypy --platform darwin --follow-imports silent src/noria/system.py
 	$(BIN)/mypy --platform win32 --follow-imports silent src/noria/system.py
 	$(BIN)/lint-imports
+	@if command -v actionlint >/dev/null; then echo actionlint && actionlint; \
+	else echo "actionlint is not installed, so the workflow was not checked"; fi
 
 bench: install
 	$(BIN)/pip install --quiet -e ".[benchmarks]"
