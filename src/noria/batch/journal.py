@@ -8,22 +8,26 @@ import itertools
 import json
 import os
 import sqlite3
+import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from noria.errors import NoriaError
+from noria.errors import NoriaError, first_line
 
-VERSION, SUFFIX = 1, ".noria"
+VERSION, SUFFIX = 2, ".noria"  # version 1 lacks only the checksum
 _APPLICATION = int.from_bytes(b"nria")
 _TABLES = (
     "CREATE TABLE job (name TEXT PRIMARY KEY, value TEXT NOT NULL)",
     "CREATE TABLE rows (row INTEGER PRIMARY KEY, turn INTEGER NOT NULL, failed INTEGER NOT NULL, "
     "line BLOB NOT NULL)",
     "CREATE INDEX by_turn ON rows (turn)",
-    f"PRAGMA application_id = {_APPLICATION}",
-    f"PRAGMA user_version = {VERSION}",
 )
+_MOST_ROWS = 2**48
+_DISK_TROUBLE = (
+    sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY,
+    sqlite3.SQLITE_PERM, sqlite3.SQLITE_NOLFS, sqlite3.SQLITE_PROTOCOL,
+)  # fmt: skip
 
 
 class Journal:
@@ -49,21 +53,60 @@ class Journal:
         self._db.execute("PRAGMA locking_mode = EXCLUSIVE")
         self._db.execute("BEGIN EXCLUSIVE")
         if not self._one("SELECT count(*) FROM sqlite_master"):
-            for statement in _TABLES:
+            for statement in (*_TABLES, f"PRAGMA application_id = {_APPLICATION}"):
                 self._db.execute(statement)
+            self._db.execute("PRAGMA user_version = 1")  # until it has its checksum
+        version = self._check_structure()
+        self.done = self.failed = self._turn = self._rows_checksum = 0
+        if self._output.exists():
+            self._check_contents(version)
+        else:  # deleting it is how a job is started again
+            self._db.execute("DELETE FROM rows")
+            self._db.execute("DELETE FROM job")
+        if version != VERSION or not self._output.exists():
+            self._db.execute(f"PRAGMA user_version = {VERSION}")
+            self._note("checksum", self._checksum(self._rows_checksum))
+        self._db.execute("COMMIT")
+
+    def _check_structure(self) -> int:
+        """Returns the version. A view or a trigger in place of our tables could run for ever."""
         if self._one("PRAGMA application_id") != _APPLICATION:
             raise sqlite3.DatabaseError("it is another program's")
-        if (version := self._one("PRAGMA user_version")) != VERSION:
+        if (version := self._one("PRAGMA user_version")) not in (1, VERSION):
             raise NoriaError(
-                f"{self._path} is a journal of version {version}, and this Noria reads {VERSION}. "
-                "Upgrade Noria."
+                f"{self._path} is a journal of version {version}, and this Noria reads up to "
+                f"{VERSION}. Upgrade Noria."
             )
-        if not self._output.exists():  # deleting it is how a job is started again
-            self._db.execute("DELETE FROM rows")
-        self._db.execute("COMMIT")
-        self.done, self.failed, self._turn = self._db.execute(
-            "SELECT count(*), coalesce(sum(failed), 0), coalesce(max(turn), -1) + 1 FROM rows"
-        ).fetchone()
+        schema = self._db.execute("SELECT sql FROM sqlite_master WHERE sql IS NOT NULL")
+        if {sql for (sql,) in schema} != {*_TABLES}:
+            raise sqlite3.DatabaseError("its tables are not a journal's")
+        if self._one("PRAGMA integrity_check(1)") != "ok":
+            raise sqlite3.DatabaseError("its pages are damaged")
+        return int(version)
+
+    def _check_contents(self, version: int) -> None:
+        """SQLite has no checksums, and would hand back a changed row as it does any other."""
+        for row, turn, failed, line in self._db.execute("SELECT * FROM rows"):
+            are_numbers = all(type(n) is int and 0 <= n < _MOST_ROWS for n in (row, turn))
+            if not (are_numbers and failed in (0, 1) and isinstance(line, bytes)):
+                raise sqlite3.DatabaseError("a row is malformed")
+            self.done, self.failed = self.done + 1, self.failed + bool(failed)
+            self._turn = max(self._turn, turn + 1)
+            self._rows_checksum += _row_checksum(row, failed, line)
+        noted = self._noted("checksum")
+        if (noted or version > 1) and noted != self._checksum(self._rows_checksum):
+            raise sqlite3.DatabaseError("it does not match its checksum")
+
+    def _checksum(self, of_rows: int) -> str:
+        """A sum, so that adding rows needs no look at the others."""
+        entries = self._db.execute("SELECT name, value FROM job WHERE name != 'checksum'")
+        return str(of_rows + sum(zlib.crc32(f"{n} {value}".encode()) for n, value in entries))
+
+    def _noted(self, name: str) -> Any:
+        return self._one("SELECT value FROM job WHERE name = ?", name)
+
+    def _note(self, name: str, value: str) -> None:
+        self._db.execute("INSERT OR REPLACE INTO job VALUES (?, ?)", (name, value))
 
     def _one(self, query: str, *values: object) -> Any:
         return (self._db.execute(query, values).fetchone() or [None])[0]
@@ -73,9 +116,11 @@ class Journal:
         with self._explained():
             for name, value in job.items():
                 text = json.dumps(value)
-                if self._one("SELECT value FROM job WHERE name = ?", name) in (text, None) and (
-                    self._db.execute("INSERT OR IGNORE INTO job VALUES (?, ?)", (name, text))
-                ):
+                if (noted := self._noted(name)) == text:
+                    continue
+                if noted is None:
+                    with self._transaction(self._rows_checksum):
+                        self._note(name, text)
                     continue
                 if self.done and self._output.exists():
                     raise NoriaError(
@@ -91,13 +136,16 @@ class Journal:
             ):
                 raise self._foreign()
             self._output.unlink()
-        with self._transaction():
+        with self._transaction(0):
             self._db.execute("DELETE FROM rows")
-            self._db.execute("INSERT OR REPLACE INTO job VALUES (?, ?)", (name, text))
+            self._note(name, text)
         self.done = self.failed = self._turn = 0
 
     def _stored_header(self) -> bytes:
-        return bytes.fromhex(self._one("SELECT value FROM job WHERE name = 'header'") or "")
+        try:
+            return bytes.fromhex(self._noted("header") or "")
+        except (TypeError, ValueError):
+            raise sqlite3.DatabaseError("its copy of the header is malformed") from None
 
     def restore(self) -> None:
         """Brings the output up to date, if all that it holds is ours."""
@@ -106,9 +154,8 @@ class Journal:
                 self._holds_part_of(order, self._stored_header()) for order in ("turn", "row")
             ):
                 raise self._foreign()
-            self._db.execute(
-                "INSERT OR REPLACE INTO job VALUES ('header', ?)", (self._header.hex(),)
-            )
+            with self._transaction(self._rows_checksum):
+                self._note("header", self._header.hex())
             self._rewrite("turn")
 
     def _lines(self, order: str, header: bytes) -> Iterator[bytes]:
@@ -152,7 +199,7 @@ class Journal:
         if not (rows := sorted(rows)):
             return
         with self._explained():
-            with self._transaction():
+            with self._transaction(self._rows_checksum + sum(_row_checksum(*r) for r in rows)):
                 entries = ((row, turn, *rest) for turn, (row, *rest) in enumerate(rows, self._turn))
                 self._db.executemany("INSERT INTO rows VALUES (?, ?, ?, ?)", entries)
             self._turn, self.done = self._turn + len(rows), self.done + len(rows)
@@ -173,33 +220,42 @@ class Journal:
             self._path.unlink(missing_ok=True)
 
     @contextlib.contextmanager
-    def _transaction(self) -> Iterator[None]:
+    def _transaction(self, rows_checksum: int) -> Iterator[None]:
+        """`rows_checksum` is that of all the rows that it will leave."""
         self._db.execute("BEGIN")
         with self._db:
             yield
+            self._note("checksum", self._checksum(rows_checksum))
+        self._rows_checksum = rows_checksum
 
     def _foreign(self) -> NoriaError:
         return NoriaError(
-            f"{self._output} exists, and holds what this job did not write. Give another output, "
-            "or move that file away."
+            f"{self._output} exists, and holds what this job did not write, by its journal "
+            f"{self._path.name}. Give another output, or move that file away."
         )
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, sqlite3.OperationalError) as error:
-            if "locked" in str(error):
+        except (OSError, sqlite3.Error, UnicodeDecodeError) as error:  # SQLite may quote damage
+            code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) & 0xFF
+            if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
                 raise NoriaError(
                     f"Another job is writing to {self._output}. Wait for it, or give another "
                     "output."
                 ) from None
+            if isinstance(error, OSError) or code in _DISK_TROUBLE:
+                raise NoriaError(
+                    f"Cannot write to {self._output} or its journal: "
+                    f"{getattr(error, 'strerror', None) or error}. Finished rows are kept, and "
+                    "once that is mended the same command goes on from them."
+                ) from error
             raise NoriaError(
-                f"Cannot write to {self._output}: {getattr(error, 'strerror', None) or error}. "
-                "Finished rows are kept, and once that is mended the same command goes on from "
-                "them."
+                f"{self._path} is no sound journal ({first_line(error)}), so the job cannot be "
+                "resumed. The output is left as it is. Give another output."
             ) from error
-        except sqlite3.DatabaseError as error:
-            raise NoriaError(
-                f"{self._path} is no sound journal ({error}). Give another output."
-            ) from error
+
+
+def _row_checksum(row: int, failed: int, line: bytes) -> int:
+    return zlib.crc32(line, zlib.crc32(b"%d %d " % (row, failed)))

@@ -1,12 +1,16 @@
 """The header of a GGUF file, by ggml's docs/gguf.md. The gguf package needs the whole file here."""
 
-import math
 import struct
 from typing import Any, BinaryIO
 
 from noria.checkpoint.encoding import GGML_BLOCKS, Packing, ggml_encoding
-from noria.checkpoint.safetensors_header import MAX_HEADER_BYTES, check_ranges
-from noria.checkpoint.tensor import StoredTensor, damaged
+from noria.checkpoint.limits import (
+    MAX_HEADER_BYTES,
+    MAX_NAME_LENGTH,
+    MAX_TENSORS_IN_FILE,
+    MAX_VALUES,
+)
+from noria.checkpoint.tensor import StoredTensor, check_ranges, damaged, is_shape
 from noria.errors import NoriaError
 
 MAGIC = b"GGUF"
@@ -21,14 +25,13 @@ _TYPES = {
 _NUMBERS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _LONGEST_KEPT = 4096  # longer arrays are vocabularies, of which only the length is wanted
-_MOST_ENTRIES = 2**18
 
 
 class _Cursor:
     """Reads ahead in large steps, since each may be a request."""
 
     def __init__(self, stream: BinaryIO, file: str, size: int) -> None:
-        self.position, self._data = 0, bytearray()
+        self.position, self._data, self._values = 0, bytearray(), 0
         self._stream, self._file, self._size = stream, file, size
 
     def skip(self, nbytes: int) -> int:
@@ -47,8 +50,10 @@ class _Cursor:
     def number(self, code: str) -> Any:
         return self.numbers(code)[0]
 
-    def text(self) -> str:
+    def text(self, longest: int = MAX_HEADER_BYTES) -> str:
         start = self.skip(self.number("Q"))
+        if self.position - start > longest:
+            raise damaged(self._file, f"its header has a name of more than {longest:,} bytes")
         return self._data[start : self.position].decode(errors="replace")
 
     def value(self, kind: int) -> Any:
@@ -57,16 +62,23 @@ class _Cursor:
         if kind == _STRING:
             return self.text()
         item, count = (self.number("I"), self.number("Q")) if kind == _ARRAY else (None, 0)
-        if item == _STRING and count <= 8 * _MOST_ENTRIES:
-            for _ in range(count):
+        if item == _STRING:
+            for _ in range(self._counted(count)):
                 self.skip(self.number("Q"))
         elif item not in _NUMBERS:
-            raise damaged(self._file, "its header has a value of an unknown kind or absurd length")
+            raise damaged(self._file, "its header has a value of an unknown kind")
         elif count <= _LONGEST_KEPT:
-            return self.numbers(_NUMBERS[item], count)
+            return self.numbers(_NUMBERS[item], self._counted(count))
         else:
             self.skip(count * struct.calcsize(f"<{_NUMBERS[item]}"))
         return range(count)
+
+    def _counted(self, count: int) -> int:
+        """Of the items that cost time or memory one by one."""
+        self._values += count
+        if self._values > MAX_VALUES:
+            raise damaged(self._file, f"its header has more than {MAX_VALUES:,} values")
+        return count
 
 
 def read_gguf(
@@ -80,21 +92,24 @@ def read_gguf(
         kind = "big-endian" if version >= 2**24 else f"of version {version}"
         raise NoriaError(f"{file} is GGUF {kind}. Noria reads little-endian versions 2 and 3.")
     tensor_count, key_count = cursor.numbers("Q", 2)
-    if max(tensor_count, key_count) > _MOST_ENTRIES:
-        raise damaged(file, "its header has an absurd number of entries")
+    if max(tensor_count, key_count) > MAX_TENSORS_IN_FILE:
+        raise damaged(file, f"its header has more than {MAX_TENSORS_IN_FILE:,} entries")
     for _ in range(key_count):
-        key = cursor.text()
+        if (key := cursor.text(MAX_NAME_LENGTH)) in metadata:
+            raise damaged(file, f"its header has {key} twice")
         metadata[key] = cursor.value(cursor.number("I"))
-    entries: list[tuple[Any, ...]] = []
-    for _ in range(tensor_count):
-        name, axes = cursor.text(), cursor.number("I")
-        if not 1 <= axes <= 4:
-            raise damaged(file, f"the header's entry for {name[:80]} is malformed")
-        entries.append((name, cursor.numbers("Q", axes)[::-1], *map(cursor.number, "IQ")))
-
     alignment = metadata.get("general.alignment", 32)
-    if type(alignment) is not int or alignment < 1:
-        raise damaged(file, "its alignment is not valid")
+    if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
+        raise damaged(file, "its alignment is no power of two")
+
+    entries = []
+    for _ in range(tensor_count):
+        name, axes = cursor.text(MAX_NAME_LENGTH), cursor.number("I")
+        shape = cursor.numbers("Q", axes)[::-1] if axes <= 4 else ()
+        kind, at = map(cursor.number, "IQ")
+        if not (shape and all(shape) and is_shape(shape)) or at % alignment:
+            raise damaged(file, f"the header's entry for {name} is malformed")
+        entries.append((name, shape, kind, at))
     start = -(-cursor.position // alignment) * alignment
     tensors = {n: _locate(file, n, shape, kind, start + at) for n, shape, kind, at in entries}
     if len(tensors) < len(entries):
@@ -111,7 +126,7 @@ def _locate(file: str, name: str, shape: tuple[int, ...], kind: int, offset: int
             f"{file} stores {name} as {encoding}, which Noria cannot read. "
             f"It reads F32, F16, BF16, {', '.join(GGML_BLOCKS)}. Use another of the model's files."
         )
-    if len(shape) < 2 or not math.prod(shape) or shape[-1] % GGML_BLOCKS[encoding][0]:
+    if len(shape) < 2 or shape[-1] % GGML_BLOCKS[encoding][0]:
         raise damaged(file, f"the rows of {name} are no whole number of {encoding} blocks")
     packing = Packing(ggml_encoding(encoding, shape[-1]), ((file, offset),))
     return StoredTensor(file, offset, "float32", shape, None, packing)

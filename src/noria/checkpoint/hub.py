@@ -18,7 +18,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, validat
 
 from noria.checkpoint.airllm_split import find_split
 from noria.checkpoint.gguf_header import MAGIC
-from noria.checkpoint.source import Folder, Source, choose_gguf
+from noria.checkpoint.source import Folder, Source, choose_gguf, stays_inside
 from noria.errors import DiskSpaceError, NoriaError, first_line
 from noria.sizes import format_size
 
@@ -79,7 +79,8 @@ def _on_the_hub(
             return split
         try:
             tree = api.list_repo_tree(name, revision=commit, recursive=True)
-            sizes = {entry.path: entry.size for entry in tree if isinstance(entry, hub.RepoFile)}
+            files = (entry for entry in tree if isinstance(entry, hub.RepoFile))
+            sizes = {file.path: file.size for file in files if stays_inside(file.path)}
         except (*_UNREACHABLE, errors.HfHubHTTPError):
             if not (folder := snapshots / commit).is_dir():
                 raise

@@ -1,16 +1,18 @@
 """Which files of a checkpoint hold the weights, and where each tensor lies in them."""
 
-import json
+import contextlib
+import posixpath
 import re
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import PureWindowsPath
-from typing import Any
+from typing import Any, BinaryIO
 
 from noria.checkpoint.gguf_header import read_gguf
+from noria.checkpoint.limits import MAX_JSON_BYTES, MAX_SHARDS, MAX_TENSORS, parse_object
 from noria.checkpoint.pickle_header import read_pickle
 from noria.checkpoint.safetensors_header import read_safetensors
-from noria.checkpoint.source import Source
+from noria.checkpoint.source import Source, stays_inside
 from noria.checkpoint.tensor import StoredTensor, damaged
 from noria.errors import NoriaError
 
@@ -29,17 +31,17 @@ class Index:
 def read_index(source: Source, named_file: str | None = None) -> Index:
     """Reads and checks every header, and no weights. `named_file` is the config's choice."""
     listing, shards = _find_weights(source, named_file)
-    homes: dict[str, str] = {}
-    if listing:
-        homes = read_json(source, listing).get("weight_map")  # type: ignore[assignment]
-        if not isinstance(homes, dict) or not all(isinstance(f, str) for f in homes.values()):
-            raise damaged(str(source.folder / listing), "it has no valid weight_map")
-        shards = sorted(set(homes.values()))
+    homes = _read_homes(source, listing) if listing else {}
+    shards, count = shards or sorted(set(homes.values())), 0
 
     tensors: dict[str, StoredTensor] = {}
     metadata: dict[str, dict[str, Any]] = {file: {} for file in shards}
     with ThreadPoolExecutor(8) as pool:
         for header in pool.map(lambda file: read_header(source, file, metadata[file]), shards):
+            if (count := count + len(header)) > MAX_TENSORS:
+                raise NoriaError(
+                    f"{source.name} has more than {MAX_TENSORS:,} tensors, which is Noria's limit."
+                )
             for name, tensor in header.items():
                 if name in tensors and name not in homes:
                     raise NoriaError(
@@ -48,22 +50,19 @@ def read_index(source: Source, named_file: str | None = None) -> Index:
                     )
                 if name not in tensors or homes[name] == tensor.file:
                     tensors[name] = tensor
-    if source.gguf and (count := metadata[shards[0]].get("split.count") or 1) != len(shards):
+    if source.gguf and (parts := metadata[shards[0]].get("split.count") or 1) != len(shards):
         raise NoriaError(
-            f"{source.name} is one of {count} parts. Keep them in one folder, under names like "
-            "model-00001-of-00003.gguf."
+            f"{source.name} is one of {parts!s:.20} parts. Keep them in one folder, under names "
+            "like model-00001-of-00003.gguf."
         )
     return Index(tensors, (*shards, listing) if listing else tuple(shards), metadata)
 
 
 def read_bytes(source: Source, tensor: StoredTensor) -> bytes:
     """A small tensor's data, without a download."""
-    try:
-        with source.open(tensor.file) as stream:
-            stream.seek(tensor.offset)
-            data = stream.read(tensor.nbytes)
-    except OSError as error:
-        raise NoriaError(f"Cannot read {source.folder / tensor.file}: {error.strerror}.") from None
+    with _opened(source, tensor.file) as stream:
+        stream.seek(tensor.offset)
+        data = stream.read(tensor.nbytes)
     if len(data) < tensor.nbytes:
         raise damaged(str(source.folder / tensor.file), "it is cut short")
     return data
@@ -78,20 +77,42 @@ def companion_files(source: Source, code: bool) -> list[str]:
 
 
 def read_json(source: Source, file: str) -> dict[str, Any]:
-    with source.open(file) as stream:
-        try:
-            content = json.loads(stream.read(source.size(file) or 0))
-        except (ValueError, RecursionError) as error:
-            raise damaged(str(source.folder / file), f"it is not valid JSON ({error})") from None
-    if not isinstance(content, dict):
-        raise damaged(str(source.folder / file), "it is not a JSON object")
-    return content
+    path = str(source.folder / file)
+    if (size := source.size(file) or 0) > MAX_JSON_BYTES:
+        raise damaged(path, f"it has more than {MAX_JSON_BYTES:,} bytes")
+    with _opened(source, file) as stream:
+        text = stream.read(size)
+    try:
+        return parse_object(text)
+    except ValueError as error:
+        raise damaged(path, f"it {error}") from None
+
+
+def _read_homes(source: Source, listing: str) -> dict[str, str]:
+    """Each tensor's file, under one spelling, so that no file is read twice."""
+    homes, path = read_json(source, listing).get("weight_map"), str(source.folder / listing)
+    if not (isinstance(homes, dict) and homes and all(type(f) is str for f in homes.values())):
+        raise damaged(path, "it has no valid weight_map")
+    if len(files := set(homes.values())) > MAX_SHARDS:
+        raise damaged(path, f"it names more than {MAX_SHARDS:,} files")
+    spellings = {file: _inside(path, file) for file in sorted(files)}
+    return {name: spellings[file] for name, file in homes.items()}
+
+
+def _inside(named_by: str, file: str) -> str:
+    if not stays_inside(file):
+        raise NoriaError(
+            f"{named_by} names the weight file {file!r:.200}, which is outside its own folder or "
+            "is no file's name."
+        )
+    return posixpath.normpath(file)
 
 
 def _find_weights(source: Source, named_file: str | None) -> tuple[str | None, list[str]]:
     """An index file, or else the weight files themselves. transformers' choices come first."""
     if source.gguf:
-        return None, sorted(set(_siblings(source.gguf)))
+        return None, _with_siblings(source, [source.gguf])
+    named_file = named_file and _inside(str(source.folder / "config.json"), named_file)
     names = [name for name in source.names() if not name.startswith(_NOT_WEIGHTS)]
     usual = ["model.safetensors", "model.safetensors.index.json"]
     usual += ["pytorch_model.bin", "pytorch_model.bin.index.json"]
@@ -102,27 +123,29 @@ def _find_weights(source: Source, named_file: str | None) -> tuple[str | None, l
         if len(listings := [n for n in names if n.endswith(f"{ending}.index.json")]) == 1:
             return listings[0], []
         if files := [name for name in names if name.endswith(ending)]:
-            return None, sorted({sibling for file in files for sibling in _siblings(file)})
+            return None, _with_siblings(source, files)
     raise NoriaError(
         f"{source.name} has no .safetensors or .bin weights. "
         "Give a complete transformers checkpoint; if it was being downloaded, run that again."
     )
 
 
-def _siblings(file: str) -> list[str]:
-    """All the shards that a name like model-00002-of-00005.safetensors implies."""
-    if not (match := _SHARD.fullmatch(file)):
-        return [file]
-    stem, number, rest, count = match.groups()
-    # Some checkpoints count from 0, and have no shard `count`.
-    between = range(1, int(count) + file.endswith(".gguf"))
-    return [file, *(f"{stem}{n:0{len(number)}}{rest}" for n in between)]
+def _with_siblings(source: Source, files: list[str]) -> list[str]:
+    """All the shards that names like model-00002-of-00005.safetensors imply."""
+    shards, matches = set(files), filter(None, map(_SHARD.fullmatch, files))
+    for stem, digits, rest, count in sorted({(m[1], len(m[2]), m[3], int(m[4])) for m in matches}):
+        # Some checkpoints count from 0, and have no shard `count`.
+        between = range(1, count + rest.endswith(".gguf"))[: MAX_SHARDS + 1]
+        shards.update(f"{stem}{n:0{digits}}{rest}" for n in between)
+        if len(shards) > MAX_SHARDS:
+            raise NoriaError(
+                f"The file names in {source.name}, such as {stem}{1:0{digits}}{rest}, imply "
+                f"more than {MAX_SHARDS:,} shards, which is Noria's limit."
+            )
+    return sorted(shards)
 
 
 def _require(source: Source, file: str) -> int:
-    path = PureWindowsPath(file)  # which splits at both kinds of slash
-    if path.anchor or ".." in path.parts:
-        raise NoriaError(f"{source.name} names the weight file {file}, outside its own folder.")
     size = source.size(file)
     if size is None:
         raise NoriaError(f"{source.folder / file} is missing. Download or copy that file again.")
@@ -133,8 +156,8 @@ def _require(source: Source, file: str) -> int:
 
 def read_header(source: Source, file: str, metadata: dict[str, Any]) -> dict[str, StoredTensor]:
     size = _require(source, file)
-    try:
-        with source.open(file) as stream:
+    with _opened(source, file) as stream:
+        try:
             if stream.read(23) == b"version https://git-lfs":
                 raise NoriaError(f"{file} is a Git LFS pointer, not weights. Run `git lfs pull`.")
             stream.seek(0)
@@ -143,7 +166,14 @@ def read_header(source: Source, file: str, metadata: dict[str, Any]) -> dict[str
             if file.endswith(".safetensors"):
                 return read_safetensors(stream, file, size, metadata)
             return read_pickle(stream, file, size)
+        except NoriaError as error:
+            raise NoriaError(f"In {source.folder}: {error}") from None
+
+
+@contextlib.contextmanager
+def _opened(source: Source, file: str) -> Iterator[BinaryIO]:
+    try:
+        with source.open(file) as stream:
+            yield stream
     except OSError as error:
         raise NoriaError(f"Cannot read {source.folder / file}: {error.strerror}.") from None
-    except NoriaError as error:
-        raise NoriaError(f"In {source.folder}: {error}") from None

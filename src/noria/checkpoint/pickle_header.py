@@ -6,17 +6,26 @@ and no tensor's data is read.
 
 import io
 import math
-import pickle
 import struct
 import zipfile
-from collections import OrderedDict
-from typing import Any, BinaryIO, NamedTuple
+from dataclasses import dataclass
+from typing import Any, BinaryIO
 
-from noria.checkpoint.tensor import ITEM_BYTES, StoredTensor, are_counts, damaged
+from noria.checkpoint.limits import MAX_PICKLE_BYTES, MAX_REPEATED_ITEMS
+from noria.checkpoint.tensor import (
+    ITEM_BYTES,
+    StoredTensor,
+    are_counts,
+    check_names,
+    check_ranges,
+    damaged,
+    is_shape,
+)
+from noria.checkpoint.unpickling import Unpickler, ordered_dict
 from noria.errors import NoriaError, first_line
 
-MAX_PICKLE_BYTES = 100_000_000
 _FLAT_MAGIC = 0x1950A86A20F9469CFC6C
+_ZIP_MAGIC = b"PK\x03\x04"
 _STORAGES = {
     "BoolStorage": "bool", "ByteStorage": "uint8", "CharStorage": "int8", "ShortStorage": "int16",
     "IntStorage": "int32", "LongStorage": "int64", "HalfStorage": "float16",
@@ -24,107 +33,165 @@ _STORAGES = {
 }  # fmt: skip
 
 
-class _Storage(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class _Storage:
     key: str
     dtype: str
+    items: int
 
 
-class _View(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class _View:
     storage: _Storage
     first: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
 
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, stream: BinaryIO, file: str) -> None:
-        super().__init__(stream, encoding="utf-8")
-        self.file = file
-        self.dtypes: dict[str, str] = {}
+class _Metered:
+    """A stream that refuses, before it allocates, a read beyond the limit or the file's end."""
 
-    def find_class(self, module: str, name: str) -> Any:
+    def __init__(self, stream: BinaryIO, size: int) -> None:
+        self._stream, self._size, self._left = stream, size, MAX_PICKLE_BYTES
+        self.seek, self.tell, self.seekable = stream.seek, stream.tell, stream.seekable
+
+    def read(self, nbytes: int = -1) -> bytes:
+        if not 0 <= nbytes <= 256:  # most reads are of a byte or two, and `tell` is a system call
+            rest = max(0, self._size - self.tell())
+            nbytes = rest if nbytes < 0 else min(nbytes, rest)
+        return self._stream.read(self._spend(nbytes))
+
+    def readline(self) -> bytes:
+        line = self._stream.readline(256)
+        self._spend(len(line))
+        return line
+
+    def _spend(self, nbytes: int) -> int:
+        self._left -= nbytes
+        if self._left < 0:
+            raise ValueError(f"its list of tensors has more than {MAX_PICKLE_BYTES:,} bytes")
+        return nbytes
+
+
+class _Reader:
+    """Each of its forms gives the pickled object, and where each storage's data starts."""
+
+    def __init__(self, stream: BinaryIO, file: str, size: int) -> None:
+        self._stream: Any = _Metered(stream, size)
+        self._file, self._load = file, Unpickler(self._find, self._storage).load
+        self.storages: dict[str, _Storage] = {}
+
+    def zipped(self) -> tuple[Any, dict[str, int]]:
+        with zipfile.ZipFile(self._stream) as archive:
+            entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
+            if len(entries) < len(archive.infolist()):
+                raise ValueError("two of its records have the same name")
+
+            def stored(name: str) -> zipfile.ZipInfo:
+                if entries[name].compress_type != zipfile.ZIP_STORED:
+                    raise ValueError("it has been compressed")
+                return entries[name]
+
+            if "byteorder" in entries and archive.read(stored("byteorder")) != b"little":
+                raise ValueError("it is big-endian")
+            state, starts = self._load(io.BytesIO(archive.read(stored("data.pkl")))), {}
+        for key, storage in self.storages.items():
+            entry = stored(f"data/{key}")
+            self._stream.seek(entry.header_offset)
+            magic, name_bytes, extra_bytes = struct.unpack("<4s22xHH", self._stream.read(30))
+            is_its_own = self._stream.read(name_bytes) == entry.filename.encode(
+                "utf-8" if entry.flag_bits & 0x800 else "cp437"
+            )
+            nbytes = storage.items * ITEM_BYTES[storage.dtype]
+            if magic != _ZIP_MAGIC or not is_its_own or entry.file_size < nbytes:
+                raise ValueError(f"its record data/{key} is not as its directory says")
+            starts[key] = entry.header_offset + 30 + name_bytes + extra_bytes
+        return state, starts
+
+    def flat(self) -> tuple[Any, dict[str, int]]:
+        stream = self._stream
+        if self._load(stream) != _FLAT_MAGIC:
+            raise ValueError("it does not start like one")
+        self._load(stream)  # the format's version
+        if not self._load(stream)["little_endian"]:
+            raise ValueError("it is big-endian")
+        state, starts = self._load(stream), {}
+        keys = self._load(stream)
+        if not all(type(key) is str for key in keys) or sorted(keys) != sorted(self.storages):
+            raise ValueError("its list of storages is not that of its tensors")
+        for key in keys:
+            storage = self.storages[key]
+            if struct.unpack("<Q", stream.read(8)) != (storage.items,):
+                raise ValueError(f"its storage {key} has another length than its tensors say")
+            starts[key] = stream.tell()
+            stream.seek(starts[key] + storage.items * ITEM_BYTES[storage.dtype])
+        return state, starts
+
+    def _find(self, module: str, name: str) -> Any:
         if (module, name) == ("collections", "OrderedDict"):
-            return OrderedDict
+            return ordered_dict
         if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
-            return lambda storage, first, shape, strides, *_: _View(storage, first, shape, strides)
+            return _view
         if (module, name) == ("torch._utils", "_rebuild_parameter"):
             return lambda view, *_: view
         if module == "torch" and name in _STORAGES:
             return _STORAGES[name]
         raise NoriaError(
-            f"{self.file} holds more than weights: loading it would call {module}.{name}, and "
-            "Noria runs no code from a checkpoint. Use a safetensors copy of the model."
+            f"{self._file} holds more than weights: loading it would call {module:.80}.{name:.80}, "
+            "and Noria runs no code from a checkpoint. Use a safetensors copy of the model."
         )
 
-    def persistent_load(self, saved: Any) -> _Storage:
-        _, dtype, key, _, _, *view = saved
-        if any(view):
-            raise ValueError("its storages are views, as before PyTorch 0.4")
-        self.dtypes[key] = dtype
-        return _Storage(key, dtype)
+    def _storage(self, saved: Any) -> _Storage:
+        match saved:
+            case (_, str(dtype), str(key), _, items) | (_, str(dtype), str(key), _, items, None):
+                if dtype in _STORAGES.values() and len(key) < 64 and is_shape([items]):
+                    storage = _Storage(key, dtype, items)
+                    if self.storages.setdefault(key, storage) == storage:
+                        return storage
+        raise ValueError("a storage is malformed, or is a view as before PyTorch 0.4")
 
 
 def read_pickle(stream: BinaryIO, file: str, size: int) -> dict[str, StoredTensor]:
-    """Every tensor in the file, checked to lie inside it."""
+    """Every tensor in the file, checked to lie inside it. Tensors may share a storage."""
     try:
-        is_zip = stream.read(4) == b"PK\x03\x04"
+        is_zip, reader = stream.read(4) == _ZIP_MAGIC, _Reader(stream, file, size)
         stream.seek(0)
-        state, ranges = (_read_zip if is_zip else _read_flat)(stream, file)
-        if any(end > size for _, end in ranges.values()):
-            raise ValueError("it is cut short")
+        state, starts = reader.zipped() if is_zip else reader.flat()
+        storages = {
+            f"data/{key}": StoredTensor(file, starts[key], storage.dtype, (storage.items,))
+            for key, storage in reader.storages.items()
+        }
+        check_ranges(file, storages, size)
         views = {name: view for name, view in state.items() if isinstance(view, _View)}
-        return {str(name): _locate(file, name, view, ranges) for name, view in views.items()}
+        check_names(file, views)
+        return {name: _locate(file, name, view, starts) for name, view in views.items()}
     except NoriaError:
         raise
     except Exception as error:  # a damaged pickle or zip file can raise nearly anything
         raise damaged(file, f"it is not a whole PyTorch checkpoint ({first_line(error)})") from None
 
 
-def _read_zip(stream: BinaryIO, file: str) -> tuple[Any, dict[str, tuple[int, int]]]:
-    with zipfile.ZipFile(stream) as archive:
-        entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
-        if entries["data.pkl"].file_size > MAX_PICKLE_BYTES:
-            raise ValueError("its list of tensors is absurdly long")
-        if "byteorder" in entries and archive.open(entries["byteorder"]).read(8) != b"little":
-            raise ValueError("it is big-endian")
-        unpickler = _Unpickler(io.BytesIO(archive.read(entries["data.pkl"])), file)
-    state, ranges = unpickler.load(), {}
-    for key in unpickler.dtypes:
-        entry = entries[f"data/{key}"]
-        if entry.compress_type != zipfile.ZIP_STORED:
-            raise ValueError("it has been compressed")
-        stream.seek(entry.header_offset + 26)  # the lengths of the local name and extra field
-        start = entry.header_offset + 30 + sum(struct.unpack("<HH", stream.read(4)))
-        ranges[key] = start, start + entry.file_size
-    return state, ranges
+def _view(storage: Any, first: Any, shape: Any, strides: Any, *others: Any) -> _View:
+    if not (isinstance(storage, _Storage) and is_shape(shape) and are_counts(strides)):
+        raise ValueError("the shape of a tensor is malformed")
+    if not are_counts([first]) or len(shape) != len(strides):
+        raise ValueError("the place of a tensor is malformed")
+    if any(others[2:]):
+        raise ValueError("a tensor is stored as the negative of its values")
+    return _View(storage, first, tuple(shape), tuple(strides))
 
 
-def _read_flat(stream: BinaryIO, file: str) -> tuple[Any, dict[str, tuple[int, int]]]:
-    if _Unpickler(stream, file).load() != _FLAT_MAGIC:
-        raise ValueError("it does not start like one")
-    _Unpickler(stream, file).load()  # the format's version
-    if not _Unpickler(stream, file).load()["little_endian"]:
-        raise ValueError("it is big-endian")
-    unpickler = _Unpickler(stream, file)
-    state, ranges = unpickler.load(), {}
-    for key in _Unpickler(stream, file).load():
-        (items,) = struct.unpack("<Q", stream.read(8))
-        start = stream.tell()
-        ranges[key] = start, stream.seek(start + items * ITEM_BYTES[unpickler.dtypes[key]])
-    return state, ranges
-
-
-def _locate(file: str, name: str, view: _View, ranges: dict[str, tuple[int, int]]) -> StoredTensor:
-    if not (are_counts([view.first]) and are_counts(view.shape) and are_counts(view.strides)):
-        raise ValueError(f"the shape of {name} is malformed")
-    shape, strides = tuple(view.shape), tuple(view.strides)
+def _locate(file: str, name: str, view: _View, starts: dict[str, int]) -> StoredTensor:
+    storage, shape = view.storage, view.shape
     row_by_row = all(
         n == 1 or step == math.prod(shape[axis + 1 :])
-        for axis, (n, step) in enumerate(zip(shape, strides, strict=True))
+        for axis, (n, step) in enumerate(zip(shape, view.strides, strict=True))
     )
-    start, end = ranges[view.storage.key]
-    offset = start + view.first * ITEM_BYTES[view.storage.dtype]
-    tensor = StoredTensor(file, offset, view.storage.dtype, shape, None if row_by_row else strides)
-    if offset + tensor.nbytes > end:
+    start, item_bytes = starts[storage.key], ITEM_BYTES[storage.dtype]
+    strides = None if row_by_row else view.strides
+    tensor = StoredTensor(file, start + view.first * item_bytes, storage.dtype, shape, strides)
+    if tensor.offset + tensor.nbytes > start + storage.items * item_bytes:
         raise ValueError(f"{name} reaches beyond its data")
+    if tensor.numel > max(storage.items, MAX_REPEATED_ITEMS):
+        raise ValueError(f"{name} repeats its data to more than {MAX_REPEATED_ITEMS:,} items")
     return tensor

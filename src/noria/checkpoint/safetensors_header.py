@@ -5,10 +5,17 @@ import math
 from collections.abc import Mapping
 from typing import Any, BinaryIO
 
-from noria.checkpoint.tensor import ITEM_BYTES, StoredTensor, are_counts, damaged
+from noria.checkpoint.limits import MAX_HEADER_BYTES, parse_object
+from noria.checkpoint.tensor import (
+    ITEM_BYTES,
+    StoredTensor,
+    are_counts,
+    check_names,
+    check_ranges,
+    damaged,
+    is_shape,
+)
 from noria.errors import NoriaError
-
-MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 DTYPES = {
     "BOOL": "bool", "U8": "uint8", "I8": "int8", "U16": "uint16", "I16": "int16", "U32": "uint32",
@@ -30,15 +37,19 @@ def read_safetensors(
     if 8 + length > size:
         raise damaged(file, "it is cut short in its header")
     try:
-        header = json.loads(stream.read(length).decode())
-    except (ValueError, RecursionError):
-        raise damaged(file, "its header is not valid JSON") from None
-    if not isinstance(header, dict):
-        raise damaged(file, "its header is not a JSON object")
+        header = parse_object(stream.read(length).decode())
+    except UnicodeDecodeError:
+        raise damaged(file, "its header is not UTF-8") from None
+    except ValueError as error:
+        raise damaged(file, f"its header {error}") from None
     if isinstance(said := header.pop("__metadata__", None), dict) and metadata is not None:
         metadata.update(said)
+    check_names(file, header)
     tensors = {name: _parse(file, name, entry, 8 + length) for name, entry in header.items()}
     check_ranges(file, tensors, size)
+    # The format allows no gaps. Nothing else would show that all the tensors have been shifted.
+    if spare := size - 8 - length - sum(tensor.nbytes for tensor in tensors.values()):
+        raise damaged(file, f"{spare:,} of its bytes belong to no tensor")
     return tensors
 
 
@@ -56,25 +67,14 @@ def write_header(
     return len(text).to_bytes(8, "little") + text
 
 
-def check_ranges(file: str, tensors: dict[str, StoredTensor], size: int) -> None:
-    end, last = 0, ""
-    for offset, nbytes, name in sorted((t.offset, t.nbytes, n) for n, t in tensors.items()):
-        if offset < end and nbytes:
-            raise damaged(file, f"the tensors {last} and {name} overlap")
-        if offset + nbytes > end:
-            end, last = offset + nbytes, name
-    if end > size:
-        raise damaged(file, f"it is cut short, with {size:,} of its {end:,} bytes")
-
-
 def _parse(file: str, name: str, entry: Any, data_start: int) -> StoredTensor:
     match entry:
-        case {"dtype": str(dtype), "shape": shape, "data_offsets": [begin, end]} if are_counts(
-            shape
-        ) and are_counts([begin, end]):
+        case {"dtype": str(dtype), "shape": shape, "data_offsets": [begin, end] as offsets} if (
+            is_shape(shape) and are_counts(offsets)
+        ):
             if dtype not in DTYPES:
                 raise NoriaError(
-                    f"{file} stores {name} as {dtype}, which Noria cannot read. "
+                    f"{file} stores {name} as {dtype:.40}, which Noria cannot read. "
                     "Use the model's bf16, fp16 or fp32 checkpoint."
                 )
             tensor = StoredTensor(file, data_start + begin, DTYPES[dtype], tuple(shape))

@@ -1,11 +1,16 @@
 """A checkpoint's files, wherever they are."""
 
 import re
+import stat
 from collections.abc import Collection
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import BinaryIO, Protocol, runtime_checkable
 
+from noria.checkpoint.limits import MAX_NAME_LENGTH
 from noria.errors import NoriaError
+
+# Control characters, halves of surrogate pairs, and the parts that Windows may trim to "..".
+_ASTRAY = re.compile(r"[\x00-\x1f\ud800-\udfff]|(^|[/\\])\.\.[. ]*($|[/\\])")
 
 
 @runtime_checkable
@@ -49,16 +54,31 @@ class Folder:
             return None
 
     def open(self, file: str) -> BinaryIO:
+        path = self.folder / file
         try:
-            return (self.folder / file).open("rb")
+            if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
+                raise NoriaError(f"Cannot open {path}: it is not a file.")
+            return path.open("rb")
         except OSError as error:
-            raise NoriaError(f"Cannot open {self.folder / file}: {error.strerror}.") from None
+            raise NoriaError(f"Cannot open {path}: {error.strerror}.") from None
 
     def bytes_to_fetch(self, files: Collection[str]) -> int:
         return 0
 
     def fetch(self, files: Collection[str]) -> None:
         """They are here already."""
+
+
+def stays_inside(file: object) -> bool:
+    """Whether a name that a file or a server gave is of something within a folder, on any system.
+
+    Links are not looked at, since the hub's cache is made of links that leave their folder.
+    """
+    return (
+        isinstance(file, str)
+        and 0 < len(file) <= MAX_NAME_LENGTH
+        and not (_ASTRAY.search(file) or PureWindowsPath(file).anchor)
+    )
 
 
 def choose_gguf(name: str, files: Collection[str], wanted: str | None) -> str | None:

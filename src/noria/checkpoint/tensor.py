@@ -1,9 +1,12 @@
 """A tensor as it lies in a file."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import Any
 
 from noria.checkpoint.encoding import ALL_ROWS, Packing
+from noria.checkpoint.limits import MAX_AXES, MAX_ITEMS, MAX_NAME_LENGTH, MAX_TENSORS_IN_FILE
 from noria.errors import NoriaError
 
 # By torch's names.
@@ -91,12 +94,35 @@ class StoredTensor:
 
 
 def are_counts(values: object) -> bool:
-    """Whether this is a short list of sizes, as a shape is."""
+    """Whether this is a short list of sizes or offsets."""
     return (
         isinstance(values, list | tuple)
-        and len(values) <= 16
+        and len(values) <= MAX_AXES
         and all(type(value) is int and 0 <= value < 2**63 for value in values)
     )
+
+
+def is_shape(values: Any) -> bool:
+    """An empty tensor takes no bytes, so only this keeps its other axes within reason."""
+    return are_counts(values) and math.prod(filter(None, values)) <= MAX_ITEMS
+
+
+def check_names(file: str, names: Collection[str]) -> None:
+    if len(names) > MAX_TENSORS_IN_FILE:
+        raise damaged(file, f"it has more than {MAX_TENSORS_IN_FILE:,} tensors")
+    if max(map(len, names), default=0) > MAX_NAME_LENGTH:
+        raise damaged(file, f"it has a name of more than {MAX_NAME_LENGTH:,} characters")
+
+
+def check_ranges(file: str, tensors: dict[str, StoredTensor], size: int) -> None:
+    end, last = 0, ""
+    for offset, nbytes, name in sorted((t.offset, t.nbytes, n) for n, t in tensors.items()):
+        if offset < end and nbytes:
+            raise damaged(file, f"the tensors {last} and {name} overlap")
+        if offset + nbytes > end:
+            end, last = offset + nbytes, name
+    if end > size:
+        raise damaged(file, f"it is cut short, with {size:,} of its {end:,} bytes")
 
 
 def damaged(file: str, problem: str) -> NoriaError:

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -12,6 +13,8 @@ from typing import Any
 import filelock
 
 from noria import system
+from noria.checkpoint.index import read_json
+from noria.checkpoint.source import Folder, stays_inside
 from noria.encodings.own import JOURNAL
 from noria.errors import DiskSpaceError, NoriaError
 from noria.sizes import MIB, format_size
@@ -53,24 +56,35 @@ class Output:
     def _read_journal(self) -> None:
         if self.folder.exists() and not self.folder.is_dir():
             raise NoriaError(f"{self.folder} is a file. Give a new or empty folder to write to.")
-        names = {path.name for path in self.folder.glob("*")} - {_LOCK, _PARTIAL, ".DS_Store"}
-        if not names - {"lost+found"}:
+        names = {path.name for path in self.folder.glob("*")}
+        if not names - {_LOCK, _PARTIAL, ".DS_Store", "lost+found"}:
             return
-        try:
-            journal = json.loads(
-                (self.folder / (JOURNAL if JOURNAL in names else MANIFEST)).read_bytes()
-            )
-            version, job, self._sums = journal["version"], journal["job"], dict(journal["files"])
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
+        if (name := JOURNAL if JOURNAL in names else MANIFEST) not in names:
             raise NoriaError(
                 f"{self.folder} holds files that this command did not write. "
-                f"Give a new or empty folder."
-            ) from None
-        if (version, job) != (VERSION, self._job):
-            raise NoriaError(
-                f"{self.folder} holds the result of another job: another format, another model, or "
-                "weights that have changed since. Give a new folder, or delete that one."
+                "Give a new or empty folder."
             )
+        try:
+            journal = read_json(Folder(self.folder, str(self.folder)), name)
+        except NoriaError as error:
+            raise self._damaged(name) from error
+        if not {"version", "job"} <= journal.keys():
+            raise self._damaged(name)
+        if (journal["version"], journal["job"]) != (VERSION, self._job):
+            raise NoriaError(
+                f"{self.folder} holds the result of another job, by its {name}: another format, "
+                "another model, or weights that have changed since. Give a new folder, or delete "
+                "that one."
+            )
+        if not _are_sums(journal.get("files")):
+            raise self._damaged(name)
+        self._sums = journal["files"]
+
+    def _damaged(self, name: str) -> NoriaError:
+        return NoriaError(
+            f"{self.folder / name} is damaged or unreadable, or this command did not write it. "
+            "Give a new or empty folder."
+        )
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -124,6 +138,8 @@ class Output:
     def finish(self, config: bytes) -> None:
         if self.is_finished and not (self.folder / JOURNAL).exists():
             return
+        # `sha256sum -c` fails on a name that has no file.
+        self._sums = {n: s for n, s in self._sums.items() if os.path.isfile(self.folder / n)}
         self._sums["config.json"] = hashlib.sha256(config).hexdigest()
         lines = "".join(f"{digest}  {name}\n" for name, digest in sorted(self._sums.items()))
         self._replace(CHECKSUMS, [lines.encode()])
@@ -158,6 +174,13 @@ class Output:
             flush()
         note(digest.hexdigest())
         partial.replace(self.folder / name)
+
+
+def _are_sums(files: object) -> bool:
+    return isinstance(files, dict) and all(
+        stays_inside(name) and isinstance(digest, str) and re.fullmatch("[0-9a-f]{64}", digest)
+        for name, digest in files.items()
+    )
 
 
 def _forget(path: Path) -> None:

@@ -1,6 +1,5 @@
 """bitsandbytes' NF4 and FP4: codes into a table, high nibble first, in blocks that ignore rows."""
 
-import json
 import math
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from noria.checkpoint.encoding import ALL_ROWS
+from noria.checkpoint.limits import parse_object
 from noria.checkpoint.tensor import ITEM_BYTES, StoredTensor
 from noria.encodings.grouping import FLOATS, Grouping, Unsupported, counts
 from noria.encodings.packed import Packed, fields, look_up
@@ -28,10 +28,10 @@ def group(grouping: Grouping) -> None:
         texts = list(pool.map(lambda s: grouping.read(s) if s.numel < 4096 else b"", states))
     for name, stored, text in zip(names, states, texts, strict=True):
         try:
-            state = json.loads(text)
+            state = parse_object(text)
             shape, block = counts(state["shape"], 2), counts([state["blocksize"]], 1)
             shift = float(state.get("nested_offset", 0))
-        except (ValueError, TypeError, KeyError, RecursionError, OverflowError):
+        except (ValueError, TypeError, KeyError, OverflowError):
             shape = block = None
         if not (shape and block) or state.get("nested_blocksize", NESTED_BLOCK) != NESTED_BLOCK:
             raise grouping.misfit(name, stored)

@@ -19,27 +19,26 @@ _FORMATS = (
 
 
 def check(settings: dict[str, Any]) -> None:
-    sparsity, groups = settings.get("sparsity_config"), settings.get("config_groups")
+    sparsity = settings.get("sparsity_config")
     if sparsity and (not isinstance(sparsity, dict) or sparsity.get("format") != "dense"):
         raise Unsupported("compressed-tensors with a sparse format")
     if settings.get("transform_config"):
         raise Unsupported("compressed-tensors with rotations (transform_config)")
-    groups = groups.values() if isinstance(groups, dict) else ()
-    named = [group.get("format") for group in groups if isinstance(group, dict)]
+    named = _of_each_group(settings, "format")
     for name in (settings.get("format"), *filter(None, named)):
         if name not in _FORMATS:
             raise Unsupported(f"compressed-tensors in the format {name}")
 
 
-def _schemes(settings: dict[str, Any]) -> list[dict[str, Any]]:
+def _of_each_group(settings: dict[str, Any], key: str) -> list[Any]:
     groups = settings.get("config_groups")
     groups = groups.values() if isinstance(groups, dict) else ()
-    schemes = [group.get("weights") for group in groups if isinstance(group, dict)]
-    return [scheme for scheme in schemes if isinstance(scheme, dict)]
+    return [group.get(key) for group in groups if isinstance(group, dict)]
 
 
 def group(grouping: Grouping) -> None:
-    schemes, tensors = _schemes(grouping.settings), grouping.tensors
+    schemes = [s for s in _of_each_group(grouping.settings, "weights") if isinstance(s, dict)]
+    tensors = grouping.tensors
     sizes = [s.get("block_structure") or [1, s.get("group_size")] for s in schemes]
     blocks = [block for size in sizes if (block := counts(size, 2))]
     for key in grouping.stems("_scale"):

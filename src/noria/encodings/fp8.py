@@ -45,6 +45,8 @@ def join(
     zeros: StoredTensor | None = None,
 ) -> None:
     codes = grouping.take(key, (*FLOAT8, "int8"))
+    if len(codes.shape) < 2:
+        raise grouping.misfit(key, codes)
     high, wide, width = grouping.grid(key, codes.shape, scales, blocks)
     planes = [(codes, 1, codes.shape[-1]), *((t, high, width) for t in (scales, zeros) if t)]
     grouping.join(key, "int8" if codes.dtype == "int8" else "fp8", codes.shape, planes, block=wide)

@@ -4,10 +4,10 @@ An encoded tensor is stored as bytes, with its rows along the last axis, under t
 Its file's header says how to decode it.
 """
 
-import json
 from typing import Any
 
 from noria.checkpoint.encoding import Encoding, Packing, ggml_encoding
+from noria.checkpoint.limits import parse_object
 from noria.checkpoint.tensor import StoredTensor, are_counts, damaged
 from noria.encodings import lossless
 from noria.encodings.grouping import Grouping
@@ -38,10 +38,12 @@ def note_for(encoding: Encoding) -> dict[str, Any]:
 def notes_in(file: str, metadata: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """What a file's header says of each of its tensors."""
     try:
-        notes = json.loads(metadata[NOTES_KEY])
-    except (KeyError, TypeError, ValueError, RecursionError):
+        notes = parse_object(text) if isinstance(text := metadata.get(NOTES_KEY), str) else None
+    except ValueError:
         notes = None
-    if not isinstance(notes, dict) or not all(isinstance(n, dict) for n in notes.values()):
+    if notes is None or not all(
+        isinstance(note, dict) and are_counts([note.get("crc32", 0)]) for note in notes.values()
+    ):
         raise damaged(file, "its header does not say how its tensors are encoded")
     return notes
 
@@ -64,9 +66,11 @@ def _encoding_of(note: dict[str, Any], stored: StoredTensor) -> Encoding | None:
     name, cols = note["encoding"], note.get("cols")
     if stored.dtype != "uint8" or len(stored.shape) < 2 or not (cols and are_counts([cols])):
         return None
+    if not stored.numel:
+        return None
     if name == "lossless" and cols <= lossless.MOST_COLS:
         spare = stored.shape[-1] - lossless.encoding_for(cols, 0).planes[0].step
-        encoding = lossless.encoding_for(cols, max(0, spare // 4))
+        encoding = lossless.encoding_for(cols, min(max(0, spare // 4), cols))
     elif name in LOSSY:
         encoding = ggml_encoding(name, cols)
     else:

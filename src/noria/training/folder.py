@@ -2,21 +2,29 @@
 
 import contextlib
 import json
+import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, TypeVar
 
 import filelock
 import torch
 from torch import Tensor
 
 from noria.adapters.files import CONFIG, TEMPLATE, WEIGHTS
+from noria.checkpoint.limits import parse_object
 from noria.checkpoint.safetensors_header import read_safetensors, write_header
+from noria.checkpoint.tensor import StoredTensor, are_counts
 from noria.errors import NoriaError
+from noria.sizes import MIB
+
+T = TypeVar("T")
 
 STATE, VERSION = "training.noria", 1
-_LOCK, _PARTIAL, _KEY = ".noria-lock", ".noria-partial", "noria"
+_LOCK, _PARTIAL = ".noria-lock", ".noria-partial"
+_NOTES, _CHECKSUM = "noria", "crc32"  # in the state's metadata. Older states have no checksum
 
 
 class Folder:
@@ -28,13 +36,8 @@ class Folder:
         with self._explained():
             if path.exists() and not path.is_dir():
                 raise NoriaError(f"{path} is a file. Give a new or empty folder to write to.")
-            names = {file.name for file in path.glob("*")} - {
-                _LOCK,
-                _PARTIAL,
-                ".DS_Store",
-                "lost+found",
-            }
-            if names and STATE not in names:
+            names = {file.name for file in path.glob("*")}
+            if STATE not in names and names - {_LOCK, _PARTIAL, ".DS_Store", "lost+found"}:
                 is_adapter = CONFIG in names
                 what = f"an adapter with no {STATE} to resume from" * is_adapter
                 raise NoriaError(
@@ -49,23 +52,26 @@ class Folder:
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
             if (path / STATE).exists():
-                self._read_header()
+                self._read_state()
             on_failure.pop_all()
 
-    def _read_header(self) -> None:
+    def _read_state(self) -> None:
+        """Reads it through, since a run from a damaged state would overwrite a sound adapter."""
         file, metadata = self.path / STATE, dict[str, Any]()
-        try:
-            with self._explained(), file.open("rb") as stream:
+        if not file.is_file():
+            raise self._damaged()
+        with self._explained(), file.open("rb") as stream:
+            try:
                 self._stored = read_safetensors(stream, STATE, file.stat().st_size, metadata)
-            notes = json.loads(metadata[_KEY])
-            if notes["version"] == VERSION:
-                self.notes = {
-                    name: notes[name] for name in ("run", "step", "pending_loss", "history")
-                }
-        except (NoriaError, KeyError, TypeError, ValueError):
-            raise self._damaged() from None
-        if self.notes is None:
-            raise NoriaError(f"{file} is from a later version of Noria. Upgrade, to resume it.")
+                notes = parse_object(text if isinstance(text := metadata.get(_NOTES), str) else "")
+            except (NoriaError, ValueError):
+                raise self._damaged() from None
+            if type(version := notes.get("version")) is int and version > VERSION:
+                raise NoriaError(f"{file} is from a later version of Noria. Upgrade, to resume it.")
+            found = _checksum(metadata[_NOTES], self._stored, lambda t: _read(stream, t))
+        if metadata.get(_CHECKSUM, found) != found or not _are_sound(notes):
+            raise self._damaged()
+        self.notes = notes
 
     def _damaged(self) -> NoriaError:
         return NoriaError(
@@ -75,7 +81,7 @@ class Folder:
 
     def agree(self, run: Mapping[str, Any]) -> None:
         """With as much of the run as is known so far."""
-        for name, value in json.loads(json.dumps(run)).items() if self.notes else ():
+        for name, value in json.loads(json.dumps(run)).items():
             if self.notes and self.notes["run"].get(name) != value:
                 raise NoriaError(
                     f"{self.path} holds a run with another {name.replace('_', ' ')}. Give the same "
@@ -86,10 +92,11 @@ class Folder:
         with self._explained(), (self.path / STATE).open("rb") as stream:
             for name, tensor in tensors.items():
                 stored = self._stored.get(name)
-                if stored is None or (stored.shape, stored.nbytes) != (tensor.shape, tensor.nbytes):
+                if stored is None or (stored.dtype, stored.shape) != _form(tensor):
                     raise self._damaged()
                 stream.seek(stored.offset)
-                stream.readinto(_bytes_of(tensor))
+                if stream.readinto(_bytes_of(tensor)) != tensor.nbytes:
+                    raise self._damaged()
 
     def save(
         self,
@@ -100,8 +107,9 @@ class Folder:
         template: str | None,
     ) -> None:
         """Each file is replaced whole. The state comes first, since the rest follows from it."""
-        metadata = {_KEY: json.dumps({"version": VERSION, **notes})}
-        self._replace(STATE, _safetensors(state, metadata))
+        text = json.dumps({"version": VERSION, **notes})
+        checksum = _checksum(text, state, lambda t: [_bytes_of(t.cpu().contiguous())])
+        self._replace(STATE, _safetensors(state, {_NOTES: text, _CHECKSUM: checksum}))
         self._replace(WEIGHTS, _safetensors(adapter, {"format": "pt"}))
         if template is not None:
             self._replace(TEMPLATE, [template.encode()])
@@ -135,6 +143,45 @@ class Folder:
             (self.path / _LOCK).unlink()
 
 
+def _are_sound(notes: dict[str, Any]) -> bool:
+    def is_loss(value: object) -> bool:
+        return isinstance(value, float) and math.isfinite(value)
+
+    def is_validation(each: Any) -> bool:
+        return type(each) is dict and are_counts([each.get("step")]) and is_loss(each.get("loss"))
+
+    match notes:
+        case {"run": dict(), "step": step, "pending_loss": loss, "history": list(history)}:
+            return (
+                notes.get("version") == VERSION
+                and are_counts([step])
+                and (loss is None or is_loss(loss))
+                and all(map(is_validation, history))
+            )
+    return False
+
+
+def _checksum(
+    notes: str, tensors: Mapping[str, T], chunks: Callable[[T], Iterable[bytes | memoryview]]
+) -> str:
+    """Of the notes, and then of the tensors' bytes in the order of their names."""
+    crc = zlib.crc32(notes.encode(errors="replace"))
+    for name in sorted(tensors):
+        for chunk in chunks(tensors[name]):
+            crc = zlib.crc32(chunk, crc)
+    return f"{crc:08x}"
+
+
+def _read(stream: BinaryIO, stored: StoredTensor) -> Iterator[bytes]:
+    stream.seek(stored.offset)
+    for left in range(stored.nbytes, 0, -MIB):
+        yield stream.read(min(left, MIB))
+
+
+def _form(tensor: Tensor) -> tuple[str, tuple[int, ...]]:
+    return str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape)
+
+
 def _bytes_of(tensor: Tensor) -> memoryview:
     return tensor.detach().view(-1).view(torch.uint8).numpy().data
 
@@ -144,9 +191,6 @@ def _safetensors(
 ) -> Iterator[bytes | memoryview]:
     """A tensor at a time. The library would copy them all first."""
     names = sorted(tensors, key=lambda name: -tensors[name].itemsize)
-    forms = {
-        n: (str(tensors[n].dtype).removeprefix("torch."), tuple(tensors[n].shape)) for n in names
-    }
-    yield write_header(forms, metadata)
+    yield write_header({name: _form(tensors[name]) for name in names}, metadata)
     for name in names:
         yield _bytes_of(tensors[name].cpu().contiguous())
