@@ -110,6 +110,13 @@ def test_notes_that_no_writer_makes(tmp_path, shape, note):
     assert_refused(lambda: grouped(tmp_path), f"{FILE} is damaged")
 
 
+def scatter_slots(rows, encoding):
+    """In any order and near the row. Nearly every random column would be far beyond it."""
+    for at in range(-4 * lossless.slots_of(encoding), 0, 4):
+        columns = torch.randint(encoding.cols + 33, (len(rows),))
+        rows[:, at], rows[:, at + 1] = columns % 256, columns // 256
+
+
 def test_damaged_planes_keep_the_kernels_within_them(fuzz):
     @st.composite
     def cases(draw):
@@ -121,6 +128,8 @@ def test_damaged_planes_keep_the_kernels_within_them(fuzz):
             data = draw(damaged_bytes(plane.numpy().tobytes())).ljust(len(plane), b"\xff")
             changed = torch.frombuffer(bytearray(data[: len(plane)]), dtype=torch.uint8)
             planes.append(random_bytes(len(plane)) if draw(st.booleans()) else changed)
+        if kind == "lossless" and draw(st.booleans()):
+            scatter_slots(planes[0].view(packed.rows, -1), packed.encoding)
         dtype = draw(st.sampled_from([torch.float32, torch.bfloat16]))
         ways = draw(st.sampled_from([1, 3, 20])), draw(st.booleans()), dtype
         return packed._replace(planes=tuple(planes)), ways
