@@ -28,6 +28,7 @@ if sys.platform == "win32":
     from ctypes.wintypes import DWORD, HANDLE, LPCWSTR, LPVOID
 
     TORCH_LIBRARY = "torch_cpu.dll"
+    _libc: ctypes.CDLL  # unused on Windows, but the type checker needs the name
 
     # Older Pythons' _winapi.CreateFile takes only paths in ASCII.
     _create_file = ctypes.WinDLL("kernel32", use_last_error=True).CreateFileW

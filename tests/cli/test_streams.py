@@ -11,7 +11,7 @@ import pytest
 
 from noria.cli import progress
 from noria.system import Handle
-from tests.cli.conftest import COMMANDS, OUTPUT, ROOMY
+from tests.cli.conftest import COMMANDS, OUTPUT, ROOMY, WRITERS
 from tests.cli.test_commands import posix
 
 
@@ -40,6 +40,18 @@ def slow_disk(monkeypatch):
         monkeypatch.setattr(Handle, "read", read_slowly)
 
     return until
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_ctrl_c_says_how_to_go_on(command, name):
+    with mock.patch.object(progress.Meter, "show", side_effect=KeyboardInterrupt):
+        stopped = command(name)
+    assert stopped.code == 130 and "The same command goes on" in stopped.err
+    assert command(name).code == 0
+
+
+def test_the_server_names_an_adapter_by_its_folder(command):
+    assert "Serving lora at" in command("serve", *ROOMY, model="lora").err
 
 
 @pytest.mark.parametrize("name", COMMANDS[1:])

@@ -104,7 +104,7 @@ def batch(
         check_device(options)
     with Meter(f"reading {source}"):
         job = Job(source, output, settings, limit)
-    with contextlib.closing(job):
+    with shared.resumable(), contextlib.closing(job):
         if ray is None:
             with (
                 shared.loaded(model, options, adapter) as loaded,

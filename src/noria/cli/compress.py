@@ -37,7 +37,7 @@ def compress(
     options = shared.start(memory, threads, "cpu", None, revision, trust_remote_code)
     from noria.compression.compress import compress as write
 
-    with Meter("checking the files") as meter:
+    with shared.resumable(), Meter("checking the files") as meter:
         label = "restoring" if to == "original" else "compressing"
         result = write(model, output, to.value, options, meter.counter(label, format_size))
     if as_json:

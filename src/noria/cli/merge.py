@@ -23,7 +23,7 @@ def merge(
     options = shared.start(memory, threads, "cpu", None, revision, trust_remote_code)
     from noria.compression.merge import merge as write
 
-    with Meter("checking the files") as meter:
+    with shared.resumable(), Meter("checking the files") as meter:
         result = write(model, adapter, output, options, meter.counter("merging", format_size))
     if as_json:
         shared.print_json(result)

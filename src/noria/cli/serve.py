@@ -62,5 +62,6 @@ def serve(
         Meter(runtime=runtime_of(loaded)),
         contextlib.closing(Server(loaded, limits)) as server,
     ):
-        print(f"Serving {loaded.name_or_path} at {url_of(listener)}", file=sys.stderr, flush=True)
+        loaded.name_or_path = model  # an adapter's folder goes by its own name, not its base's
+        print(f"Serving {model} at {url_of(listener)}", file=sys.stderr, flush=True)
         server.run([listener])

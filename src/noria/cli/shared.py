@@ -141,6 +141,15 @@ def loaded(
         yield model
 
 
+@contextlib.contextmanager
+def resumable() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        print("Stopped. The same command goes on from what has been saved.", file=sys.stderr)
+        raise
+
+
 def seed_sampling(seed: int | None) -> None:
     import torch
 

@@ -109,7 +109,7 @@ def train(
     )
     from noria.training import run
 
-    with Meter("loading the model and the data") as meter:
+    with shared.resumable(), Meter("loading the model and the data") as meter:
 
         def show(runtime: "Runtime", report: "TrainReport") -> None:
             meter.runtime = runtime
