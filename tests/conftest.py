@@ -31,8 +31,8 @@ def only_gpu_tests_use_a_gpu(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def one_thread_but_for_kernels(request):
     """On tiny models a second thread only costs time. Commands still run with them all."""
-    is_of_kernels = request.path.parent.name in ("kernels", "encodings")
-    torch.set_num_threads(THREADS if is_of_kernels or request.path.stem == "test_output" else 1)
+    is_of_kernels = request.path.stem in ("test_products", "test_kernels", "test_output")
+    torch.set_num_threads(THREADS if is_of_kernels else 1)
 
 
 @pytest.fixture(scope="session")

@@ -267,6 +267,20 @@ def without_collection() -> Iterator[None]:
             gc.enable()
 
 
+@contextlib.contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """For libraries that print there from C++, since stdout is for the program's result."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
 def map_large_allocations() -> None:
     """Stops glibc from keeping freed activations. It is process-wide, so for the command only."""
     if sys.platform == "linux" and _is_glibc():

@@ -15,6 +15,7 @@ from unittest import mock
 
 import openai
 import pytest
+import torch
 
 import noria
 from noria import system
@@ -79,7 +80,8 @@ def here(made, tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def budgets(made):
     """Those in which the weights stream."""
-    least = memory_for(made / "base", 0)
+    torch.set_num_threads(1)  # as in the tests, and each thread has its scratch
+    least = memory_for(made / "base", 0.15)
     training = noria.plan(made / "base", rank=16, context=40).min_memory
     return dict.fromkeys(COMMANDS, least) | {"train": training, "compress": 2**28, "merge": 2**28}
 

@@ -72,6 +72,7 @@ def test_help_does_not_import_torch():
         )
 
 
+@pytest.mark.slow
 def test_run_streams_text_to_stdout_and_figures_to_stderr(llama, reference):
     out, err = noria("run", llama, "Hi", "--max-tokens", 7)
     assert out == expected_answer(llama, reference, "<user>Hi</user><answer>", 7)[1] + "\n"
@@ -100,6 +101,7 @@ def test_run_as_json_from_stdin(llama, reference):
     )
 
 
+@pytest.mark.slow
 def test_a_seed_gives_transformers_own_sample(llama, reference):
     out, _ = noria(
         "run", llama, "a", "--raw", "--json", "--max-tokens", 6, "--temperature", 0.7, "--seed", 3

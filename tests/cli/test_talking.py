@@ -35,6 +35,7 @@ def test_chat_from_a_pipe(llama, reference):
 
 
 @posix
+@pytest.mark.slow
 def test_chat_on_a_terminal_edits_lines_and_outlives_ctrl_c(llama, reference):
     ours, theirs = os.openpty()
     command = [sys.executable, "-c", SLOW_PASSES, "chat", llama, "--max-tokens", "100"]
@@ -90,6 +91,7 @@ def test_serve_answers_and_ends_its_calls_on_ctrl_c(llama, reference):
             process.kill()
 
 
+@pytest.mark.slow
 def test_a_port_that_is_taken(llama):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         _, err = noria("serve", llama, "--port", taken.getsockname()[1], code=1)

@@ -73,6 +73,7 @@ def test_an_older_x86_is_given_only_what_it_has(tmp_path, cases):
     assert variants_passed(tool("qemu-x86_64"), "-cpu", "Haswell", program, cases) == ["avx2"]
 
 
+@pytest.mark.slow
 def test_no_kernel_leaves_its_buffers(tmp_path, cases):
     program = build("gcc", tmp_path / "check", "-O1", "-fsanitize=address")
     assert variants_passed(program, cases) == native.supported_variants(native.load_library())

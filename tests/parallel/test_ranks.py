@@ -154,6 +154,7 @@ def test_a_dead_rank_ends_the_other_with_a_message(both):
     assert "Another rank has stopped" in both[0]["death"]
 
 
+@pytest.mark.slow
 def test_the_command_on_three_ranks_reads_stdin_once_and_prints_once(root, llama, model):
     options = "--raw", "--temperature", 0, "--max-tokens", 8, "--json", "--tensor-parallel"
     done = torchrun("noria", "run", llama, "-", *options, ranks=3, input="Hello there")

@@ -57,6 +57,15 @@ def alone(llama, source, out, **limit):
     return out.read_bytes()
 
 
+def test_a_local_ray_writes_what_one_process_would(llama, source):
+    out = source.with_name("out.jsonl")
+    options = "-o", out, *OPTIONS, "--limit", 40, "--ray", "local", "--workers", 1, "--json"
+    done = run("noria", "batch", llama, source, *options)
+    assert json.loads(done.stdout or "{}").get("computed") == 40, done.stderr
+    assert out.read_bytes() == alone(llama, source, source.with_name("alone.jsonl"), limit=40)
+
+
+@pytest.mark.slow
 def test_a_job_begun_alone_survives_a_killed_driver_and_a_killed_worker(llama, source):
     out = source.with_name("out.jsonl")
     alone(llama, source, out, limit=10)

@@ -6,12 +6,12 @@ import logging
 import os
 import secrets
 import socket
-import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from noria import system
 from noria.errors import NoriaError, first_line
 from noria.sizes import MIB
 
@@ -58,7 +58,7 @@ def connected(address: str) -> Iterator[None]:
     warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_stdout_to_stderr())
+        stack.enter_context(system.stdout_to_stderr())
         settings: dict[str, Any] = dict(_QUIETLY)
         if address == "local":
             # Ray's sockets lie deep within it, and a socket's path has about 100 bytes at most.
@@ -74,20 +74,6 @@ def connected(address: str) -> Iterator[None]:
         except Exception as error:  # Ray raises bare ones too
             raise NoriaError(f"Cannot use Ray at {address}: {first_line(error)}.") from error
         yield
-
-
-@contextlib.contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """Ray prints there from Python and from C++, and stdout is for the command's result."""
-    sys.stdout.flush()
-    kept = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(kept, 1)
-        os.close(kept)
 
 
 def _without_api_server() -> contextlib.AbstractContextManager[object]:

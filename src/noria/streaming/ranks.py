@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed as dist
 
+from noria import system
 from noria.errors import NoriaError, first_line
 
 T = TypeVar("T")
@@ -33,14 +34,15 @@ class Ranks:
         self._is_closed = False
         if not dist.is_available():
             raise NoriaError("This build of torch has no torch.distributed. Install one that has.")
-        if not dist.is_initialized():
-            self._start()
+        with system.stdout_to_stderr():  # torch 2.10's Gloo announces each group
+            if not dist.is_initialized():
+                self._start()
+            with self._talking():
+                self._groups["cpu"] = dist.new_group(backend="gloo", timeout=self._timeout)
+                self._groups["loading"] = dist.new_group(backend="gloo", timeout=_LOADING)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.local_rank = int(os.environ.get("LOCAL_RANK", 0))
         self.local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        with self._talking():
-            self._groups["cpu"] = dist.new_group(backend="gloo", timeout=self._timeout)
-            self._groups["loading"] = dist.new_group(backend="gloo", timeout=_LOADING)
 
     def _start(self) -> None:
         if not {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
