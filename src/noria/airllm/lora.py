@@ -17,6 +17,7 @@ from noria.checkpoint.hub import find_source
 from noria.errors import NoriaError
 from noria.training.examples import IGNORED
 from noria.training.start import name_the_base
+from noria.writing import replacing
 
 
 class AirLLMLoRA(AirLLMBaseModel):
@@ -116,13 +117,9 @@ class AirLLMLoRA(AirLLMBaseModel):
             raise NoriaError(f"AirLLM's format is not safetensors. Save to {target.stem}.pt.")
         partial = target.with_name(f".{target.name}.noria-{os.getpid()}")
         try:
-            with partial.open("wb") as stream:
+            with replacing(target, partial) as stream:
                 torch.save({n: p.detach().cpu() for n, p in self._factors.items()}, stream)
-                stream.flush()
-                os.fsync(stream.fileno())
-            partial.replace(target)
         except (OSError, RuntimeError) as error:
-            partial.unlink(missing_ok=True)
             raise NoriaError(f"Cannot write {os.fspath(path)}: {error}.") from error
 
     @torch.no_grad()

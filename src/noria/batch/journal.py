@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from noria.errors import NoriaError, first_line
+from noria.writing import replacing
 
 VERSION, SUFFIX = 2, ".noria"  # version 1 lacks only the checksum
 _APPLICATION = int.from_bytes(b"nria")
@@ -179,16 +180,10 @@ class Journal:
         if self._output.exists() and self._holds_part_of(order, self._header, whole=True):
             return
         partial = self._path.with_name(self._path.name + "-partial")
-        try:
-            with partial.open("wb") as stream:
-                if self._output.exists():
-                    os.chmod(partial, self._output.stat().st_mode)
-                stream.writelines(self._lines(order, self._header))
-                stream.flush()
-                os.fsync(stream.fileno())
-            partial.replace(self._output)
-        finally:
-            partial.unlink(missing_ok=True)
+        with replacing(self._output, partial) as stream:
+            if self._output.exists():
+                os.chmod(partial, self._output.stat().st_mode)
+            stream.writelines(self._lines(order, self._header))
 
     def has(self, row: int) -> bool:
         with self._explained():

@@ -10,17 +10,16 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from noria import system
 from noria.checkpoint.index import read_json
 from noria.checkpoint.source import Folder, stays_inside
 from noria.encodings.own import JOURNAL
 from noria.errors import DiskSpaceError, NoriaError
 from noria.sizes import MIB, format_size
+from noria.writing import PARTIAL, locked, names_in
 
 MANIFEST, CHECKSUMS, VERSION = "noria.json", "SHA256SUMS", 1
-_LOCK, _PARTIAL, _SET_ASIDE = ".noria-lock", ".noria-partial", ".noria-config"
+_SET_ASIDE = ".noria-config"
 _FLUSH_BYTES = 256 * MIB
 
 
@@ -28,7 +27,7 @@ class Output:
     """Its journal names the job and the finished files, and ends as its manifest."""
 
     def __init__(self, folder: Path, job: dict[str, Any]) -> None:
-        self.folder, self.scratch = folder, folder / _PARTIAL
+        self.folder, self.scratch = folder, folder / PARTIAL
         self._job = job
         self._sums: dict[str, str] = {}
 
@@ -37,27 +36,16 @@ class Output:
         """Refuses a folder that holds anything but the same job, or that is being written."""
         with self._explained():
             self._read_journal()
-            self.folder.mkdir(parents=True, exist_ok=True)
-            lock = filelock.FileLock(self.folder / _LOCK)
-            try:
-                lock.acquire(timeout=0)
-            except filelock.Timeout:
-                raise NoriaError(f"Another noria command is writing to {self.folder}.") from None
-            try:
-                self._read_journal()
-                self.clear_scratch()
-                yield
-            finally:
-                shutil.rmtree(self.scratch, ignore_errors=True)
-                lock.release()
-                with contextlib.suppress(OSError):
-                    (self.folder / _LOCK).unlink()
+            with locked(self.folder):
+                try:
+                    self._read_journal()
+                    self.clear_scratch()
+                    yield
+                finally:
+                    shutil.rmtree(self.scratch, ignore_errors=True)
 
     def _read_journal(self) -> None:
-        if self.folder.exists() and not self.folder.is_dir():
-            raise NoriaError(f"{self.folder} is a file. Give a new or empty folder to write to.")
-        names = {path.name for path in self.folder.glob("*")}
-        if not names - {_LOCK, _PARTIAL, ".DS_Store", "lost+found"}:
+        if not (names := names_in(self.folder)):
             return
         if (name := JOURNAL if JOURNAL in names else MANIFEST) not in names:
             raise NoriaError(

@@ -3,13 +3,11 @@
 import contextlib
 import json
 import math
-import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
-import filelock
 import torch
 from torch import Tensor
 
@@ -19,11 +17,11 @@ from noria.checkpoint.safetensors_header import read_safetensors, write_header
 from noria.checkpoint.tensor import StoredTensor, are_counts
 from noria.errors import NoriaError
 from noria.sizes import MIB
+from noria.writing import PARTIAL, locked, names_in, replacing
 
 T = TypeVar("T")
 
 STATE, VERSION = "training.noria", 1
-_LOCK, _PARTIAL = ".noria-lock", ".noria-partial"
 _NOTES, _CHECKSUM = "noria", "crc32"  # in the state's metadata. Older states have no checksum
 
 
@@ -31,24 +29,17 @@ class Folder:
     """Refuses one that holds anything but a run of ours, or that another run is writing."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._lock = path, filelock.FileLock(path / _LOCK)
+        self.path, self._lock = path, contextlib.ExitStack()
         self.notes: dict[str, Any] | None = None
         with self._explained():
-            if path.exists() and not path.is_dir():
-                raise NoriaError(f"{path} is a file. Give a new or empty folder to write to.")
-            names = {file.name for file in path.glob("*")}
-            if STATE not in names and names - {_LOCK, _PARTIAL, ".DS_Store", "lost+found"}:
+            if (names := names_in(path)) and STATE not in names:
                 is_adapter = CONFIG in names
                 what = f"an adapter with no {STATE} to resume from" * is_adapter
                 raise NoriaError(
                     f"{path} holds {what or 'files that are not from `noria train`'}. Give a new "
                     f"folder{', and this one as --adapter to go on from it' * is_adapter}."
                 )
-            path.mkdir(parents=True, exist_ok=True)
-            try:
-                self._lock.acquire(timeout=0)
-            except filelock.Timeout:
-                raise NoriaError(f"Another noria command is writing to {path}.") from None
+            self._lock.enter_context(locked(path))
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
             if (path / STATE).exists():
@@ -118,12 +109,8 @@ class Folder:
         )
 
     def _replace(self, name: str, chunks: Iterable[bytes | memoryview]) -> None:
-        with self._explained():
-            with (self.path / _PARTIAL).open("wb") as stream:
-                stream.writelines(chunks)
-                stream.flush()
-                os.fsync(stream.fileno())
-            (self.path / _PARTIAL).replace(self.path / name)
+        with self._explained(), replacing(self.path / name, self.path / PARTIAL) as stream:
+            stream.writelines(chunks)
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -137,10 +124,8 @@ class Folder:
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
-            (self.path / _PARTIAL).unlink(missing_ok=True)
-        self._lock.release()
-        with contextlib.suppress(OSError):
-            (self.path / _LOCK).unlink()
+            (self.path / PARTIAL).unlink(missing_ok=True)
+        self._lock.close()
 
 
 def _are_sound(notes: dict[str, Any]) -> bool:
