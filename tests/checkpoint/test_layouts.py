@@ -50,6 +50,17 @@ def test_any_shard_names(sharded, reference, indexed):
     assert_same_logits(streamed(sharded), reference)
 
 
+def test_unpadded_shard_numbers_without_an_index(sharded, reference):
+    (sharded / INDEX).unlink()
+    assert (count := len(shards(sharded))) >= 10
+    for n, path in enumerate(shards(sharded), 1):
+        path.rename(sharded / f"model-{n}-of-{count}.safetensors")
+    assert_same_logits(noria.load(sharded), reference)
+    (sharded / f"model-2-of-{count}.safetensors").unlink()
+    with pytest.raises(NoriaError, match=r"model-2-of-\d+\.safetensors is missing"):
+        noria.load(sharded)
+
+
 @pytest.mark.parametrize("stored", ["model.embed_tokens.weight", "lm_head.weight"])
 def test_either_side_of_a_tied_pair_may_be_the_stored_one(tmp_path, stored):
     write_checkpoint(tmp_path, tie_word_embeddings=True)

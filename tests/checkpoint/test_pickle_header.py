@@ -59,3 +59,18 @@ def test_a_cut_file_is_refused(zipped, share):
     data = saved(STATE, zipped)
     with pytest.raises(NoriaError, match=r"x\.bin"):
         read(data[: int(share * len(data))])
+
+
+@pytest.mark.parametrize("flag", ["neg", "conj"])
+def test_a_backends_notes_are_ignored_unless_they_change_the_values(flag):
+    def noted(notes):
+        class Noted:
+            def __reduce_ex__(self, protocol):
+                rebuild, arguments = BASE.__reduce_ex__(protocol)
+                return rebuild, (*arguments, notes)
+
+        return saved({"w": Noted()}, True)
+
+    assert read(noted({"npu_format/2": True, flag: False}))["w"].shape == (6, 10)
+    with pytest.raises(NoriaError, match="negative"):
+        read(noted({flag: True}))

@@ -133,7 +133,11 @@ def _find_weights(source: Source, named_file: str | None) -> tuple[str | None, l
 def _with_siblings(source: Source, files: list[str]) -> list[str]:
     """All the shards that names like model-00002-of-00005.safetensors imply."""
     shards, matches = set(files), filter(None, map(_SHARD.fullmatch, files))
-    for stem, digits, rest, count in sorted({(m[1], len(m[2]), m[3], int(m[4])) for m in matches}):
+    widths: dict[tuple[str, str, int], int] = {}
+    for m in matches:  # unpadded numbers differ in width, and the narrowest tells
+        series = m[1], m[3], int(m[4])
+        widths[series] = min(len(m[2]), widths.get(series, len(m[2])))
+    for (stem, rest, count), digits in sorted(widths.items()):
         # Some checkpoints count from 0, and have no shard `count`.
         between = range(1, count + rest.endswith(".gguf"))[: MAX_SHARDS + 1]
         shards.update(f"{stem}{n:0{digits}}{rest}" for n in between)

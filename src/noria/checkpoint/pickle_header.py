@@ -176,7 +176,8 @@ def _view(storage: Any, first: Any, shape: Any, strides: Any, *others: Any) -> _
         raise ValueError("the shape of a tensor is malformed")
     if not are_counts([first]) or len(shape) != len(strides):
         raise ValueError("the place of a tensor is malformed")
-    if any(others[2:]):
+    # A backend may keep notes of its own beside these flags, as Ascend's does.
+    if any(isinstance(n, dict) and (n.get("neg") or n.get("conj")) for n in others[2:]):
         raise ValueError("a tensor is stored as the negative of its values")
     return _View(storage, first, tuple(shape), tuple(strides))
 
