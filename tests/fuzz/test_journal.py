@@ -149,6 +149,17 @@ def test_deleting_the_output_starts_again_whatever_the_rows_were(journal, tmp_pa
     assert run(output) == (ROWS, 1) and output.read_bytes() == written(range(ROWS))
 
 
+def test_deleting_the_output_remakes_a_damaged_journal_and_no_other_file(journal, tmp_path):
+    output = lay(tmp_path, journal[:200])
+    assert_refused(lambda: run(output), r"delete both it and .*out\.csv to start again")
+    output.unlink()
+    assert run(output) == (ROWS, 1) and output.read_bytes() == written(range(ROWS))
+    for other in (b"my notes", journal.replace(b"nria", b"else")):
+        lay(tmp_path, other).unlink()
+        assert_refused(lambda: run(output), "delete it to start again")
+        assert (tmp_path / "out.csv.noria").read_bytes() == other
+
+
 def test_a_folder_named_locked_is_not_taken_for_another_job(tmp_path):
     (tmp_path / "locked").touch()
     assert_refused(lambda: run(tmp_path / "locked/out.csv"), "Cannot write")

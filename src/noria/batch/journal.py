@@ -25,6 +25,7 @@ _TABLES = (
     "CREATE INDEX by_turn ON rows (turn)",
 )
 _MOST_ROWS = 2**48
+_BUSY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED)
 _DISK_TROUBLE = (
     sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY,
     sqlite3.SQLITE_PERM, sqlite3.SQLITE_NOLFS, sqlite3.SQLITE_PROTOCOL,
@@ -43,12 +44,28 @@ class Journal:
             raise self._foreign()
         with self._explained():
             self._output.parent.mkdir(parents=True, exist_ok=True)
-            self._db = sqlite3.connect(self._path, timeout=0, isolation_level=None)
             try:
-                self._open()
-            except BaseException:
-                self._db.close()
-                raise
+                self._connect()
+            except (sqlite3.Error, UnicodeDecodeError) as error:
+                is_damage = _code_of(error) not in (*_BUSY, *_DISK_TROUBLE)
+                if not is_damage or self._output.exists() or not self._is_ours():
+                    raise
+                self._path.unlink()  # without an output, the job starts again anyway
+                self._connect()
+
+    def _connect(self) -> None:
+        self._db = sqlite3.connect(self._path, timeout=0, isolation_level=None)
+        try:
+            self._open()
+        except BaseException:
+            self._db.close()
+            raise
+
+    def _is_ours(self) -> bool:
+        """By the application id in the file's header, which SQLite may be unable to get to."""
+        with self._path.open("rb") as stream:
+            start = stream.read(72)
+        return start.startswith(b"SQLite format 3") and int.from_bytes(start[68:]) == _APPLICATION
 
     def _open(self) -> None:
         self._db.execute("PRAGMA locking_mode = EXCLUSIVE")
@@ -234,8 +251,7 @@ class Journal:
         try:
             yield
         except (OSError, sqlite3.Error, UnicodeDecodeError) as error:  # SQLite may quote damage
-            code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) & 0xFF
-            if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
+            if (code := _code_of(error)) in _BUSY:
                 raise NoriaError(
                     f"Another job is writing to {self._output}. Wait for it, or give another "
                     "output."
@@ -246,10 +262,15 @@ class Journal:
                     f"{getattr(error, 'strerror', None) or error}. Finished rows are kept, and "
                     "once that is mended the same command goes on from them."
                 ) from error
+            both = f"both it and {self._output}" if self._output.exists() else "it"
             raise NoriaError(
                 f"{self._path} is no sound journal ({first_line(error)}), so the job cannot be "
-                "resumed. The output is left as it is. Give another output."
+                f"resumed. Give another output, or delete {both} to start again."
             ) from error
+
+
+def _code_of(error: Exception) -> int:
+    return getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) & 0xFF
 
 
 def _row_checksum(row: int, failed: int, line: bytes) -> int:
