@@ -97,7 +97,9 @@ def test_splits_that_cannot_work_say_why(split, tmp_path):
         with pytest.raises(NoriaError, match=message):
             noria.load(shutil.copytree(split, target))
     (split / "model.norm.safetensors.done").unlink()
-    with pytest.raises(NoriaError, match=r"did not finish writing .*model\.norm"):
+    with pytest.raises(
+        NoriaError, match=r"did not finish writing .*model\.norm.* Remove .*_model,"
+    ):
         noria.load(split)
 
 

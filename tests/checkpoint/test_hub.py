@@ -11,10 +11,12 @@ from urllib.parse import unquote, urlparse
 import pytest
 import torch
 from huggingface_hub import constants
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import noria
 from noria import NoriaError
+from noria.checkpoint.airllm_split import Split
+from noria.checkpoint.hub import Repository, find_source
 from noria.compression.compress import compress
 from noria.modeling.options import Options
 from tests.checkpoints import assert_same_logits, edit_json, in_memory, write_checkpoint
@@ -187,3 +189,17 @@ def test_a_gguf_file_by_its_name_or_its_type(hub, tmp_path, monkeypatch):
     assert set(hub.sent) == {"tiny-Q8_0.gguf"}
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert_same_logits(noria.load(f"{REPO}:Q8_0", dtype="float32"), in_memory(plain))
+
+
+def test_only_a_whole_split_stands_in_for_the_repository(hub):
+    (source := find_source(REPO, None, None)).fetch(["config.json"])
+    homes = dict.fromkeys(["layers.1.weight", "layers.10.weight"], "gone.safetensors")
+    (source.folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+    (split := source.folder / "splitted_model").mkdir()
+    for key in homes:
+        file = split / key.replace("weight", "safetensors")
+        assert isinstance(find_source(REPO, None, None), Repository)
+        save_file({key: torch.ones(1)}, file)
+        assert isinstance(find_source(REPO, None, None), Repository)
+        file.with_suffix(".safetensors.done").touch()
+    assert isinstance(find_source(REPO, None, None), Split)

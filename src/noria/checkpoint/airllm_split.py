@@ -1,8 +1,12 @@
 """A checkpoint that AirLLM has split into a file for each layer, and may have deleted since."""
 
+import contextlib
+import os
 import re
 from pathlib import Path
+from typing import Any
 
+from noria.checkpoint.index import read_json
 from noria.checkpoint.source import Folder
 from noria.errors import NoriaError
 
@@ -15,30 +19,59 @@ class Split(Folder):
 
     def names(self) -> list[str]:
         others = [n for n in super().names() if not n.endswith((*_WEIGHTS, ".index.json"))]
-        files = Folder(self.folder / _NAME, self.name).names()
-        layers = [file for file in files if file.endswith(".safetensors")]
-        if unfinished := [file for file in layers if f"{file}.done" not in files]:
+        if unfinished := self._unfinished():
             raise NoriaError(
-                f"AirLLM did not finish writing {self.folder / _NAME / unfinished[0]}. Give the "
-                "original checkpoint."
+                f"AirLLM did not finish writing {unfinished}. Remove {self.folder / _NAME}, and "
+                "give the original checkpoint, with all its weights."
             )
-        return [*others, *(f"{_NAME}/{file}" for file in layers)]
+        return [*others, *(f"{_NAME}/{layer}.safetensors" for layer in self._layers())]
+
+    def is_whole(self) -> bool:
+        """A split that was stopped between two layers shows it only against the index."""
+        layers = tuple(f"{layer}." for layer in self._layers())
+        return not self._unfinished() and all(
+            f"{key}.".startswith(layers) for key in _weight_map(self.folder)
+        )
+
+    def _layers(self) -> list[str]:
+        files = Folder(self.folder / _NAME, self.name).names()
+        return [f.removesuffix(".safetensors") for f in files if f.endswith(".safetensors")]
+
+    def _unfinished(self) -> Path | None:
+        files = [self.folder / _NAME / f"{layer}.safetensors" for layer in self._layers()]
+        if not files:
+            return self.folder / _NAME
+        return next((file for file in files if not os.path.exists(f"{file}.done")), None)
 
 
-def _has_weights(names: list[str]) -> bool:
+def _weight_map(path: Path) -> dict[str, Any]:
+    """That of the original's index, and empty if there is no sound one."""
+    for index in ("model.safetensors.index.json", "pytorch_model.bin.index.json"):
+        with contextlib.suppress(NoriaError):
+            if isinstance(
+                homes := read_json(Folder(path, str(path)), index).get("weight_map"), dict
+            ):
+                return homes
+    return {}
+
+
+def _has_weights(path: Path, names: list[str]) -> bool:
     """AirLLM deletes every shard but the last."""
     counts = [
         int(m[1]) for name in names if (m := re.search(r"-of-(\d+)\.(safetensors|bin)$", name))
     ]
     is_single = any(name in names for name in ("model.safetensors", "pytorch_model.bin"))
-    return is_single or (bool(counts) and len(counts) >= counts[0])
+    shards = set(map(str, _weight_map(path).values()))
+    is_indexed = bool(shards) and shards <= set(names)
+    return is_single or is_indexed or (bool(counts) and len(counts) >= counts[0])
 
 
 def find_split(path: Path, name: str) -> Split | None:
     """If `path` is a split, or a folder that has one and lacks weights of its own."""
     names = Folder(path, name).names()
     if "config.json" in names:
-        return Split(path, name) if (path / _NAME).is_dir() and not _has_weights(names) else None
+        is_needed = (path / _NAME).is_dir() and not _has_weights(path, names)
+        return Split(path, name) if is_needed else None
     own = path.resolve()
     if own.name in (f"{_NAME}.4bit", f"{_NAME}.8bit"):
         raise NoriaError(

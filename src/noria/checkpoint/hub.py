@@ -71,11 +71,9 @@ def _on_the_hub(
         api = hub.HfApi(token=token)
         offline = hub.constants.HF_HUB_OFFLINE
         commit = api.resolve_revision(name, revision=revision, local_files_only=offline).resolved
-        if (
-            not wanted
-            and (snapshots / commit).is_dir()
-            and (split := find_split(snapshots / commit, label))
-        ):
+        may_be_split = not wanted and (snapshots / commit).is_dir()
+        split = find_split(snapshots / commit, label) if may_be_split else None
+        if split and split.is_whole():
             return split
         try:
             tree = api.list_repo_tree(name, revision=commit, recursive=True)
@@ -84,6 +82,8 @@ def _on_the_hub(
         except (*_UNREACHABLE, errors.HfHubHTTPError):
             if not (folder := snapshots / commit).is_dir():
                 raise
+            if split:  # it may hold all that the model uses, and otherwise says what is wrong
+                return split
             cached = [file.relative_to(folder).as_posix() for file in folder.rglob("*")]
             return Folder(folder, label, choose_gguf(label, cached, wanted))
     repository = Repository(name, snapshots / commit, sizes, token)
