@@ -11,7 +11,9 @@ from safetensors.torch import load_file, save_file
 
 import noria
 from noria import AutoModel, NoriaError, airllm
+from noria.adapters.files import find_base_and_adapter
 from noria.adapters.targets import usual_targets
+from noria.compression.compress import compress
 from noria.compression.merge import merge
 from noria.modeling.options import Options
 from tests.checkpoints import (
@@ -22,6 +24,7 @@ from tests.checkpoints import (
     memory_for,
     token_ids,
 )
+from tests.lora import write_adapter
 
 
 def test_a_script_gets_transformers_answer(llama, reference, capsys):
@@ -56,6 +59,39 @@ def test_a_compressed_copy_is_reused_until_its_source_changes(copy, tmp_path):
     edit_json(copy / "generation_config.json", eos_token_id=7)
     load()
     assert len(stamps()) == 3 * len(written)
+
+
+def test_a_copy_shows_its_progress_and_gets_a_lost_shard_back(llama, tmp_path, capsys, monkeypatch):
+    def make():
+        return airllm.split_and_save_layers(llama, tmp_path, compression="8bit")
+
+    monkeypatch.setattr("noria.airllm.progress.is_progress_bar_enabled", lambda: True)
+    folder, shown = make(), capsys.readouterr().err
+    assert shown.count(folder) == 1 and re.search(r"100%.*<00:00", shown)
+    assert make() == folder and not capsys.readouterr().err
+    (shard,) = tmp_path.glob("*/*.safetensors")
+    before = shard.read_bytes()
+    shard.unlink()
+    assert make() == folder and shard.read_bytes() == before
+
+
+def test_an_adapters_template_tells_copies_apart_and_not_training_runs(llama, tmp_path):
+    write_adapter(llama, adapter := tmp_path / "adapter")
+    copies, fingerprints = [], set()
+    jobs = (
+        lambda: compress(adapter, tmp_path / "small", "8bit", Options()),
+        lambda: merge(llama, adapter, tmp_path / "merged", Options()),
+    )
+    for template in ("one", "two"):
+        (adapter / "chat_template.jinja").write_text(template)
+        copies.append(airllm.split_and_save_layers(adapter, tmp_path / "c", compression="8bit"))
+        fingerprints.add(find_base_and_adapter(adapter, None, Options())[1].fingerprint())
+    assert copies[0] != copies[1] and len(fingerprints) == 1
+    for template, job in zip(("three", "four"), jobs, strict=True):
+        job()
+        (adapter / "chat_template.jinja").write_text(template)
+        with pytest.raises(NoriaError, match="another job"):
+            job()
 
 
 def test_splitting_writes_only_what_is_compressed(llama, tmp_path, monkeypatch):

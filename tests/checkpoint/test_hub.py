@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 
 import noria
 from noria import NoriaError
+from noria.airllm import split_and_save_layers
 from noria.checkpoint.airllm_split import Split
 from noria.checkpoint.hub import Repository, find_source
 from noria.compression.compress import compress
@@ -203,3 +204,9 @@ def test_only_a_whole_split_stands_in_for_the_repository(hub):
         assert isinstance(find_source(REPO, None, None), Repository)
         file.with_suffix(".safetensors.done").touch()
     assert isinstance(find_source(REPO, None, None), Split)
+
+
+def test_a_compressed_copy_is_found_offline(hub, tmp_path, monkeypatch):
+    made = split_and_save_layers(REPO, tmp_path / "copies", compression="8bit")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert split_and_save_layers(REPO, tmp_path / "copies", compression="8bit") == made

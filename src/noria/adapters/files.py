@@ -72,8 +72,9 @@ class Adapter:
             path = self.source.folder / file
             raise NoriaError(f"Cannot read {path}: {error.strerror}.") from None
 
-    def fingerprint(self) -> str:
-        files = [self.file] if self.is_one_file else [CONFIG, self.file]
+    def fingerprint(self, with_template: bool = False) -> str:
+        """The template counts for whatever carries a copy of it."""
+        files = [file for file in self.files if with_template or file != TEMPLATE]
         return fingerprint(self.source.folder, files, whole=True)
 
     def refusal(self, reason: str) -> NoriaError:

@@ -1,5 +1,6 @@
 """A loaded model behind AirLLM's constructor."""
 
+import contextlib
 import os
 import warnings
 from collections.abc import Callable
@@ -11,10 +12,10 @@ from torch.utils._pytree import tree_map_only
 
 from noria.adapters.files import find_base_and_adapter
 from noria.airllm.profiler import Profiler
+from noria.airllm.progress import Progress
 from noria.compression.copies import cached_copy
 from noria.errors import NoriaError
 from noria.loading import load_all
-from noria.modeling.blueprint import draw_blueprint
 from noria.modeling.devices import check_device
 from noria.modeling.loader import runtime_of
 from noria.modeling.options import Options
@@ -44,8 +45,8 @@ def _to_load(
     if compression is None:
         return name
     source, adapter = find_base_and_adapter(name, None, options)
-    blueprint = draw_blueprint(source, options)
-    return cached_copy(blueprint, compression, options, home=folder, adapter=adapter)
+    with contextlib.closing(Progress()) as bar:
+        return cached_copy(source, compression, options, bar.report, folder, adapter, bar.announce)
 
 
 def split_and_save_layers(

@@ -43,7 +43,7 @@ def write_copy(
     entries = entries_of(blueprint, target)
     job, others = {"format": target, "source": identity_of(blueprint)}, {}
     if adapter:
-        job["adapter"] = adapter.fingerprint()
+        job["adapter"] = adapter.fingerprint(with_template=True)
         others = dict.fromkeys(adapter.files, adapter.source)
     config = config_for(source, target)
     return write_checkpoint(blueprint, entries, job, config, folder, options, report, others)

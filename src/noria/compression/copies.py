@@ -8,9 +8,11 @@ from pathlib import Path
 
 from noria.adapters.files import Adapter
 from noria.checkpoint.fingerprint import fingerprint
+from noria.checkpoint.source import Source
 from noria.compression.compress import entries_of, write_copy
-from noria.compression.writer import identity_of, is_a_commit
-from noria.modeling.blueprint import Blueprint
+from noria.compression.output import is_whole
+from noria.compression.writer import commit_of, identity_of
+from noria.modeling.blueprint import Blueprint, draw_blueprint
 from noria.modeling.options import Options
 
 
@@ -24,23 +26,29 @@ def compressed_bytes(blueprint: Blueprint, target: str) -> int:
 
 
 def cached_copy(
-    blueprint: Blueprint,
+    model: Source | Blueprint,
     target: str,
     options: Options,
     report: Callable[[float, float], None] = lambda done, total: None,
     home: Path | None = None,
     adapter: Adapter | None = None,
+    announce: Callable[[Path], None] = lambda folder: None,
 ) -> Path:
-    """Makes it unless it is there."""
-    source = blueprint.source
-    identity = identity_of(blueprint)
-    if not is_a_commit(source):  # the copy has the tokenizer and settings too
-        identity += fingerprint(source.folder, blueprint.files)
+    """Makes it unless it is there, and then tells `announce` first.
+
+    A commit's copy is found without its weights, which may never have been kept.
+    """
+    source = model.source if isinstance(model, Blueprint) else model
+    if not (identity := commit_of(source)):
+        blueprint = model if isinstance(model, Blueprint) else draw_blueprint(source, options)
+        # The copy has the tokenizer and settings too.
+        identity = identity_of(blueprint) + fingerprint(source.folder, blueprint.files)
     if adapter:
-        identity += adapter.fingerprint()
+        identity += adapter.fingerprint(with_template=True)
     digest = hashlib.sha256(identity.encode()).hexdigest()[:16]
     label = re.sub(r"[^\w.-]", "-", Path(source.name).name)[:80]
     folder = (home or cache_folder()) / f"{label}-{target}-{digest}"
-    if not (folder / "config.json").exists():  # it is written last
+    if not is_whole(folder):
+        announce(folder)
         write_copy(source, adapter, folder, target, options, report)
     return folder

@@ -85,7 +85,8 @@ def merge(
     if is_untied:
         for part in (config, *filter(None, [config.get("text_config")])):
             part["tie_word_embeddings"] = False
-    job = {"format": "merged", "source": identity_of(blueprint), "adapter": adapter.fingerprint()}
+    job = {"format": "merged", "source": identity_of(blueprint)}
+    job["adapter"] = adapter.fingerprint(with_template=True)
     own = {TEMPLATE: adapter.source} if adapter.template else {}
     return write_checkpoint(blueprint, entries, job, config, folder, options, report, own)
 

@@ -164,6 +164,15 @@ class Output:
         partial.replace(self.folder / name)
 
 
+def is_whole(folder: Path) -> bool:
+    """Whether it was finished, and still has the files that its manifest lists."""
+    names = ["config.json"]  # it is written last
+    with contextlib.suppress(NoriaError):
+        if _are_sums(files := read_json(Folder(folder, str(folder)), MANIFEST).get("files", {})):
+            names += files
+    return all(os.path.exists(folder / name) for name in names)
+
+
 def _are_sums(files: object) -> bool:
     return isinstance(files, dict) and all(
         stays_inside(name) and isinstance(digest, str) and re.fullmatch("[0-9a-f]{64}", digest)

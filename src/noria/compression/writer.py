@@ -137,16 +137,17 @@ def count_workers(entries: list[Entry], options: Options, held: int = 0) -> int:
     return min(torch.get_num_threads() + 1, 16, (total - fixed) // WORKER_BYTES)
 
 
-def is_a_commit(source: Source) -> bool:
-    """Whether it is a folder of the hub's cache, whose files never change."""
-    return bool(re.search(r"/models--[^/]+/snapshots/[0-9a-f]{40}$", source.folder.as_posix()))
+def commit_of(source: Source) -> str | None:
+    """Its repository and commit, if it is a folder of the hub's cache, whose files never change."""
+    found = re.search(r"/(models--[^/]+)/snapshots/([0-9a-f]{40})$", source.folder.as_posix())
+    return f"{found[1]}@{found[2]}" if found else None
 
 
 def identity_of(blueprint: Blueprint) -> str:
     """The same for the same weights: the hub's commit, or the files' sizes and times."""
     source = blueprint.source
-    if is_a_commit(source):
-        return f"{source.folder.parent.parent.name}@{source.folder.name}"
+    if commit := commit_of(source):
+        return commit
     states = [
         (file, (source.folder / file).stat()) for file in (*blueprint.index.files, "config.json")
     ]
