@@ -52,7 +52,8 @@ def test_any_shard_names(sharded, reference, indexed):
 
 def test_unpadded_shard_numbers_without_an_index(sharded, reference):
     (sharded / INDEX).unlink()
-    assert (count := len(shards(sharded))) >= 10
+    count = len(shards(sharded))
+    assert count >= 10
     for n, path in enumerate(shards(sharded), 1):
         path.rename(sharded / f"model-{n}-of-{count}.safetensors")
     assert_same_logits(noria.load(sharded), reference)
