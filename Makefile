@@ -31,12 +31,15 @@ fuzz: install
 check-install:
 	$(PYTHON) tools/check_install.py --torch "$(TORCH)" $(ARGS)
 
+# As text, because given its path mypy would go through the package, and torch, for each platform.
+CHECK_SYSTEM := $(BIN)/mypy --config-file= --strict -c "$$(cat src/noria/system.py)"
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/mypy --platform darwin --follow-imports silent src/noria/system.py
-	$(BIN)/mypy --platform win32 --follow-imports silent src/noria/system.py
+	$(CHECK_SYSTEM) --platform darwin
+	$(CHECK_SYSTEM) --platform win32
 	$(BIN)/lint-imports
 	@if command -v actionlint >/dev/null; then echo actionlint && actionlint; \
 	else echo "actionlint is not installed, so the workflow was not checked"; fi

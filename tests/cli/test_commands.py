@@ -237,6 +237,7 @@ def test_a_slow_pass_shows_the_time_left_and_ctrl_c_ends_it(medium, least, termi
     assert (b"\x1b" in shown) == terminal
 
 
+@pytest.mark.slow
 def test_batch_tries_a_few_rows_and_then_goes_on(llama, tmp_path):
     (tmp_path / "in.csv").write_text(
         "Title\nId;Text\n" + "".join(f"{n};row {n}\n" for n in range(9))

@@ -184,6 +184,7 @@ main()
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="uses a signal")
+@pytest.mark.slow
 def test_the_command_resumes_after_a_kill(source, tmp_path):
     folder = tmp_path / "small"
     arguments = "compress", source, "-o", folder, "--to", "lossless", "--json", "--memory", "600MiB"

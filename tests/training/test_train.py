@@ -279,6 +279,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_a_killed_run_ends_with_the_same_adapter(base, data, tmp_path):
     schedule = replace(SCHEDULE, steps=10)  # into a second epoch
     whole = train(base, data, tmp_path / "whole", Options(), RECIPE, schedule)
