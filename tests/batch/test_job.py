@@ -265,6 +265,7 @@ def test_a_journal_of_version_1_resumes(model, source, out):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
+@pytest.mark.slow
 def test_kills_and_a_full_disk_lose_and_double_nothing(llama, tmp_path):
     command = [sys.executable, "-m", "tests.batch.kills", llama, tmp_path]
     result = json.loads(subprocess.check_output(command, env=os.environ | {"OMP_NUM_THREADS": "1"}))

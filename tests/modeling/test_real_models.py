@@ -11,7 +11,7 @@ TEXT = (
 )
 
 
-@pytest.mark.parametrize("name", [SMOL, GPT2])
+@pytest.mark.parametrize("name", [SMOL, pytest.param(GPT2, marks=pytest.mark.slow)])
 def test_fp32_output_equals_transformers(name):
     model, reference = noria.load(name, memory="160MiB", dtype="float32"), in_memory(name)
     tokenizer = model.tokenizer
